@@ -1,0 +1,1 @@
+"""Paged attention over prefixes and trees."""

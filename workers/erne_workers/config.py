@@ -1,0 +1,54 @@
+"""The settings of one model's engine."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from erne_workers.errors import ConfigError
+from erne_workers.heads import DEFAULT_MODEL, bundled_head
+from erne_workers.models.checkpoint import Checkpoint
+from erne_workers.models.config import TargetConfig
+from erne_workers.models.head_checkpoint import HeadCheckpoint, HeadOverrides
+
+NO_HEAD = "none"
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str = DEFAULT_MODEL
+    head: str | None = None  # by default the bundled one, if the model has one
+    head_overrides: HeadOverrides = field(default_factory=HeadOverrides)
+    device: str = "auto"
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_sequences: int = 128
+    prefill_chunk: int = 512
+    kv_tokens: int | None = None  # by default, what the free memory holds
+    memory_fraction: float = 0.9
+    threads: int | None = None
+    eager: bool = False
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.model)
+
+    @cached_property
+    def target(self) -> TargetConfig:
+        return TargetConfig.load(self.checkpoint)
+
+    @property
+    def head_source(self) -> str | None:
+        return None if self.head == NO_HEAD else self.head or bundled_head(self.model)
+
+    @cached_property
+    def head_checkpoint(self) -> HeadCheckpoint | None:
+        source = self.head_source
+        return HeadCheckpoint(source, self.checkpoint, self.head_overrides) if source else None
+
+    @property
+    def context_length(self) -> int:
+        positions = self.target.sizes.max_positions
+        if self.max_model_len and self.max_model_len > positions:
+            raise ConfigError(
+                f"max_model_len is {self.max_model_len}, but {self.model} has {positions} positions"
+            )
+        return self.max_model_len or min(positions, self.kv_tokens or positions)

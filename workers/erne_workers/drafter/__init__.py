@@ -1,0 +1,1 @@
+"""The role that turns the target's features into draft trees."""

@@ -1,0 +1,1 @@
+"""The operations that a step is made of, once for each kind of device."""

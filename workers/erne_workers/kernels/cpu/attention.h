@@ -1,0 +1,191 @@
+// Paged tree attention. A token's visible entries are always summed in the order of the text,
+// so a tree node gets the very bits that it would get from plain decoding or from a prefill.
+//
+// A layer's cache is [keys, values][page][kv head], and then [dim / 2][16 slots][2] for keys
+// and [16 slots][dim] for values. The head size is a multiple of 64.
+#pragma once
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "pool.h"
+#include "simd.h"
+
+struct Cache {
+  bf16* data;
+  int64_t pages, kv_heads, dim;
+
+  bf16* keys(int64_t page, int64_t head) const { return data + (page * kv_heads + head) * 16 * dim; }
+  bf16* key(int64_t slot, int64_t head) const { return keys(slot / 16, head) + slot % 16 * 2; }
+  bf16* value(int64_t slot, int64_t head) const { return keys(pages + slot / 16, head) + slot % 16 * dim; }
+};
+
+inline void copy_key(bf16* to, int64_t to_stride, const bf16* from, int64_t from_stride, int64_t dim) {
+  for (int64_t pair = 0; pair < dim / 2; ++pair) std::memcpy(to + pair * to_stride, from + pair * from_stride, 4);
+}
+
+inline void rotate(bf16* to, const bf16* from, const float* cos_sin, int64_t dim) {
+  for (int64_t i = 0; i < dim / 2; i += 16) {
+    const Floats cos = _mm512_loadu_ps(cos_sin + i), sin = _mm512_loadu_ps(cos_sin + dim / 2 + i);
+    const Floats low = load(from + i), high = load(from + dim / 2 + i);
+    store(to + i, low * cos - high * sin);
+    store(to + dim / 2 + i, high * cos + low * sin);
+  }
+}
+
+extern "C" void write_kv(const bf16* qkv, bf16* queries, bf16* data, const float* rope, const int64_t* positions,
+                         const int64_t* slots, int64_t tokens, int64_t heads, int64_t pages, int64_t kv_heads,
+                         int64_t dim) {
+  const Cache cache{data, pages, kv_heads, dim};
+  pool.run((tokens + 31) / 32, [&](int64_t task) {
+    bf16 key[256];
+    for (int64_t t = task * 32; t < std::min(tokens, task * 32 + 32); ++t) {
+      const bf16* row = qkv + t * (heads + 2 * kv_heads) * dim;
+      const float* cos_sin = rope + positions[t] * dim;
+      for (int64_t h = 0; h < heads; ++h) rotate(queries + (t * heads + h) * dim, row + h * dim, cos_sin, dim);
+      for (int64_t h = 0; h < kv_heads; ++h) {
+        rotate(key, row + (heads + h) * dim, cos_sin, dim);
+        copy_key(cache.key(slots[t], h), 32, key, 2, dim);
+        std::memcpy(cache.value(slots[t], h), row + (heads + kv_heads + h) * dim, dim * 2);
+      }
+    }
+  });
+}
+
+extern "C" void move_kv(bf16* data, const int64_t* sources, const int64_t* destinations, int64_t moves,
+                        int64_t layers, int64_t pages, int64_t kv_heads, int64_t dim) {
+  pool.run(layers * kv_heads, [&](int64_t task) {
+    const Cache cache{data + task / kv_heads * 2 * pages * kv_heads * 16 * dim, pages, kv_heads, dim};
+    const int64_t head = task % kv_heads;
+    std::vector<bf16> held(moves * 2 * dim);
+    for (int64_t m = 0; m < moves; ++m) {
+      copy_key(&held[m * 2 * dim], 2, cache.key(sources[m], head), 32, dim);
+      std::memcpy(&held[(m * 2 + 1) * dim], cache.value(sources[m], head), dim * 2);
+    }
+    for (int64_t m = 0; m < moves; ++m) {
+      copy_key(cache.key(destinations[m], head), 32, &held[m * 2 * dim], 2, dim);
+      std::memcpy(cache.value(destinations[m], head), &held[(m * 2 + 1) * dim], dim * 2);
+    }
+  });
+}
+
+// What one token sees of one KV head.
+struct View {
+  const Cache& cache;
+  const int64_t* page_table;
+  int64_t head, first, prefix;
+  uint64_t ancestors;
+
+  const bf16* value(int64_t entry) const { return cache.value(page_table[entry / 16] * 16 + entry % 16, head); }
+};
+
+// Scores of the entries in pages [begin, end), four pages at a time. Each head's row has `stride` floats.
+template <int Heads>
+void score(const View& view, const bf16* queries, int64_t begin, int64_t end, float* scores, int64_t stride) {
+  const int64_t dim = view.cache.dim;
+  const float scale = 1 / std::sqrt(float(dim));
+  for (int64_t page = begin; page < end; page += 4) {
+    const bf16 *keys[4], *values[4];
+    for (int p = 0; p < 4; ++p) {
+      const int64_t own = view.page_table[std::min(page + p, end - 1)];
+      keys[p] = view.cache.keys(own, view.head);
+      values[p] = view.cache.value(own * 16, view.head);
+    }
+    Floats sums[Heads][4] = {};
+    for (int64_t i = 0; i < dim; i += 2) {
+#pragma GCC unroll 4
+      for (int p = 0; p < 4; ++p) {
+        _mm_prefetch(values[p] + i * 16, _MM_HINT_T1);
+        const __m512bh key = load_pairs(keys[p] + i * 16);
+#pragma GCC unroll 4
+        for (int h = 0; h < Heads; ++h) sums[h][p] = _mm512_dpbf16_ps(sums[h][p], key, splat_pair(queries + h * dim + i));
+      }
+    }
+#pragma GCC unroll 4
+    for (int h = 0; h < Heads; ++h)
+#pragma GCC unroll 4
+      for (int p = 0; p < 4; ++p) store(scores + h * stride + (page + p) * 16, sums[h][p] * scale);
+  }
+}
+
+// Replaces the scores by exp(score - max), and returns their sum.
+inline float exponentiate(float* scores, int64_t count) {
+  Floats peak = splat(-INFINITY), sum = {};
+  for (int64_t i = 0; i < count; i += 16)
+    peak = _mm512_mask_max_ps(peak, first_lanes(count - i), peak, _mm512_loadu_ps(scores + i));
+  const float max = _mm512_reduce_max_ps(peak);
+  for (int64_t i = 0; i < count; i += 16) {
+    const Floats weights = _mm512_maskz_mov_ps(first_lanes(count - i), exp(_mm512_loadu_ps(scores + i) - max));
+    store(scores + i, weights);
+    sum += weights;
+  }
+  return _mm512_reduce_add_ps(sum);
+}
+
+template <int Heads>
+void attend_heads(const View& view, const bf16* queries, bf16* out) {
+  const int64_t dim = view.cache.dim, prefix = view.prefix;
+  const int64_t reach = prefix + (view.ancestors ? 64 - __builtin_clzll(view.ancestors) : 0);
+  const int64_t stride = (reach / 16 + 6) * 16;
+  thread_local std::vector<float> buffer;
+  if (int64_t(buffer.size()) < Heads * stride) buffer.resize(2 * Heads * stride);
+  float* scores = buffer.data();
+  score<Heads>(view, queries, view.first / 16, (reach + 15) / 16, scores, stride);
+
+  // Close the gaps between the ancestors, as accepting them would.
+  const bf16* tree_values[64];
+  int64_t depth = 0;
+  for (uint64_t bits = view.ancestors; bits; bits &= bits - 1, ++depth) {
+    const int64_t entry = prefix + __builtin_ctzll(bits);
+    tree_values[depth] = view.value(entry);
+    for (int h = 0; h < Heads; ++h) scores[h * stride + prefix + depth] = scores[h * stride + entry];
+  }
+  float totals[Heads];
+  for (int h = 0; h < Heads; ++h) totals[h] = exponentiate(scores + h * stride + view.first, prefix + depth - view.first);
+
+  for (int64_t base = 0; base < dim; base += 64) {
+    Floats sums[Heads][4] = {};  // the even and the odd elements of two runs of 32
+    const auto add = [&](const bf16* value, int64_t entry) __attribute__((always_inline)) {
+      const __m512i a = _mm512_loadu_si512(value + base), b = _mm512_loadu_si512(value + base + 32);
+      const __m512i odd = _mm512_set1_epi32(0xFFFF0000);
+      const Floats parts[4] = {(Floats)_mm512_slli_epi32(a, 16), (Floats)(a & odd), (Floats)_mm512_slli_epi32(b, 16),
+                               (Floats)(b & odd)};
+#pragma GCC unroll 4
+      for (int h = 0; h < Heads; ++h)
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) sums[h][i] = _mm512_fmadd_ps(splat(scores[h * stride + entry]), parts[i], sums[h][i]);
+    };
+    for (int64_t entry = view.first; entry < prefix;) {
+      const int64_t end = std::min(prefix, (entry | 15) + 1);
+      for (const bf16* value = view.value(entry); entry < end; ++entry, value += dim) add(value, entry);
+    }
+    for (int64_t d = 0; d < depth; ++d) add(tree_values[d], prefix + d);
+#pragma GCC unroll 4
+    for (int h = 0; h < Heads; ++h)
+#pragma GCC unroll 2
+      for (int run = 0; run < 2; ++run) {
+        const __m512i even = _mm512_cvtepu16_epi32(narrow(sums[h][2 * run] / totals[h]));
+        const __m512i odd = _mm512_cvtepu16_epi32(narrow(sums[h][2 * run + 1] / totals[h]));
+        _mm512_storeu_si512(out + h * dim + base + run * 32, even | _mm512_slli_epi32(odd, 16));
+      }
+  }
+}
+
+extern "C" void attend(const bf16* queries, bf16* out, bf16* data, const int64_t* first, const int64_t* prefix,
+                       const uint64_t* ancestors, const int64_t* query_start, const int64_t* page_table,
+                       int64_t sequences, int64_t table_width, int64_t heads, int64_t pages, int64_t kv_heads,
+                       int64_t dim) {
+  static constexpr void (*of_heads[])(const View&, const bf16*, bf16*) = {attend_heads<1>, attend_heads<2>,
+                                                                          attend_heads<3>, attend_heads<4>};
+  const Cache cache{data, pages, kv_heads, dim};
+  const int64_t tokens = query_start[sequences], group = heads / kv_heads;
+  pool.run(kv_heads * tokens, [&](int64_t task) {
+    const int64_t head = task / tokens, t = task % tokens;
+    const int64_t sequence = std::upper_bound(query_start, query_start + sequences, t) - query_start - 1;
+    const View view{cache, page_table + sequence * table_width, head, first[t], prefix[t], ancestors[t]};
+    for (int64_t h = 0; h < group; h += 4) {
+      const int64_t at = (t * heads + head * group + h) * dim;
+      of_heads[std::min<int64_t>(4, group - h) - 1](view, queries + at, out + at);
+    }
+  });
+}

@@ -1,0 +1,79 @@
+"""The kernel interface, with its plain PyTorch implementation. Faster backends override parts of it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from erne_workers.attention import reference
+from erne_workers.attention.batch import AttentionBatch
+from erne_workers.sampling.noise import gumbel_noise
+
+
+class Kernels:
+    """Runs on any device in any dtype. Everything but attention is differentiable.
+
+    A layer's cache is [2, pages, PAGE_SIZE, kv_heads, head_dim], keys then values. A backend may order
+    the elements within a page as it likes, so only its own methods look inside.
+    """
+
+    name = "reference"
+
+    def __init__(self) -> None:
+        self._padded: tuple[AttentionBatch, list[reference.PaddedGroup]] | None = None
+
+    def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
+        """Rearrange a [out, in] weight, once, into what `linear` or `gated_linear` reads fastest."""
+        return weight
+
+    def linear(self, x: Tensor, weight: Tensor, outputs: int) -> Tensor:
+        """x: [T, in] -> [T, outputs]."""
+        return F.linear(x, weight)
+
+    def gated_linear(self, x: Tensor, weight: Tensor, outputs: int) -> Tensor:
+        """SwiGLU over the gate rows followed by the up rows. x: [T, in] -> [T, outputs]."""
+        gate, up = F.linear(x, weight).chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def logits(self, x: Tensor, weight: Tensor, outputs: int) -> Tensor:
+        """`linear` with a float32 result."""
+        return F.linear(x, weight).float()
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Returns norm(x + residual) and x + residual. May overwrite x, never the residual."""
+        residual = x + residual
+        return self.norm(residual, weight, eps), residual
+
+    def write_kv(self, qkv: Tensor, cache: Tensor, rope: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        """Rotate, store the keys and values, and return the queries as [T, heads, head_dim].
+
+        qkv: [T, (heads + 2 * kv_heads) * head_dim]; rope: [max positions, head_dim] float32.
+        """
+        kv_heads, head_dim = cache.shape[-2:]
+        heads = qkv.unflatten(1, (-1, head_dim))
+        rotated = reference.rotate(heads[:, :-kv_heads], rope.index_select(0, positions))
+        entries = torch.stack([rotated[:, -kv_heads:], heads[:, -kv_heads:]])
+        cache.flatten(1, 2).index_copy_(1, slots, entries)
+        return rotated[:, :-kv_heads].contiguous()
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: AttentionBatch) -> Tensor:
+        """queries: [T, heads, head_dim] -> [T, heads * head_dim]."""
+        if self._padded is None or self._padded[0] is not batch:  # all layers share one batch
+            self._padded = batch, reference.pad_groups(batch)
+        return reference.attend(queries, cache, self._padded[1])
+
+    def move_kv(self, caches: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        """Copy slots in every layer's cache, as if all were read before any is written."""
+        slots = caches.flatten(2, 3)
+        slots.index_copy_(2, destinations, slots.index_select(2, sources))
+
+    def noise(self, keys: Tensor, token_ids: Tensor) -> Tensor:
+        """Gumbel noise. keys: [R] int64; token_ids: [V] int64 -> [R, V] float32."""
+        return gumbel_noise(keys, token_ids)
+
+    def top_log_probs(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest of log_softmax(logits), best first, and their columns. logits: [R, V] float32."""
+        values, columns = logits.log_softmax(-1).topk(k)
+        return values, columns

@@ -1,0 +1,77 @@
+"""Who holds which page. No tensors here."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from erne_workers.attention.batch import PAGE_SIZE
+
+
+def extend_page_keys(keys: list[bytes], tokens: Sequence[int], pages: int) -> None:
+    """Grow `keys` to cover `pages` full pages. A key names its page's tokens and all before them."""
+    for page in range(len(keys), pages):
+        content = array("q", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]).tobytes()
+        keys.append(hashlib.blake2b(content + (keys[-1] if keys else b""), digest_size=16).digest())
+
+
+class PagePool:
+    """Every page is in exactly one state: free, held by sequences, or cached for a later prefix hit.
+
+    Only a published page is ever shared, and nobody writes to one.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._free = list(reversed(range(total)))
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def take(self, count: int) -> list[int]:
+        while len(self._free) < count:
+            evicted, _ = self._cached.popitem(last=False)
+            del self._page_of[self._key_of.pop(evicted)]
+            self._free.append(evicted)
+        pages = [self._free.pop() for _ in range(count)]
+        self._holders.update(dict.fromkeys(pages, 1))
+        return pages
+
+    def share(self, keys: Iterable[bytes]) -> list[int]:
+        """Hold the published pages for as many of the leading keys as have one."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            self._cached.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+            pages.append(page)
+        return pages
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a text's end is evicted before its beginning
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._key_of:
+                    self._cached[page] = None
+                else:
+                    self._free.append(page)
+
+
+def slots_of(pages: Sequence[int], entries: Iterable[int]) -> list[int]:
+    """Where a sequence's cache entries lie in the pool."""
+    return [pages[entry // PAGE_SIZE] * PAGE_SIZE + entry % PAGE_SIZE for entry in entries]

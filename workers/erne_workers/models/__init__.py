@@ -1,0 +1,1 @@
+"""The target model, the draft heads, and their checkpoints."""

@@ -1,0 +1,143 @@
+"""The sizes of a target model, and how they are split between ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from erne_workers.errors import CheckpointError, ConfigError, first_line
+from erne_workers.models.checkpoint import Checkpoint
+
+ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+# The other kinds change with the length of the text, so their keys cannot be cached.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class LayerSizes:
+    """What a target's decoder layers and a head's single one have in common."""
+
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rope: dict[str, Any]  # transformers' `rope_parameters`
+    max_positions: int
+
+    @staticmethod
+    def from_json(config: dict[str, Any], source: str) -> "LayerSizes":
+        try:
+            rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+            rope.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
+            rope.setdefault("rope_type", rope.pop("type", "default"))
+            heads = config["num_attention_heads"]
+            sizes = LayerSizes(
+                hidden=config["hidden_size"],
+                mlp=config["intermediate_size"],
+                heads=heads,
+                kv_heads=config.get("num_key_value_heads") or heads,
+                head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+                norm_eps=config.get("rms_norm_eps", 1e-6),
+                rope=rope,
+                max_positions=config.get("max_position_embeddings", 2048),
+            )
+        except KeyError as error:
+            raise CheckpointError(f"{source}: config.json lacks {first_line(error)}") from None
+        if rope["rope_type"] not in ROPE_TYPES:
+            raise CheckpointError(f"{source}: RoPE type {rope['rope_type']!r} is not one of {ROPE_TYPES}")
+        if (activation := config.get("hidden_act", "silu")) != "silu":
+            raise CheckpointError(f"{source}: hidden_act {activation!r} is not supported, only silu")
+        return sizes
+
+    def rope_table(self, positions: int) -> Tensor:
+        """[positions, head_dim] float32: cosines, then sines."""
+        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
+        frequencies, scale = 1.0 / self.rope["rope_theta"] ** exponents, 1.0
+        if self.rope["rope_type"] != "default":
+            from transformers import LlamaConfig  # slow to import, and most heads never need it
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            config = LlamaConfig.from_dict(
+                {
+                    "head_dim": self.head_dim,
+                    "max_position_embeddings": self.max_positions,
+                    "rope_parameters": dict(self.rope),
+                }
+            )
+            frequencies, scale = ROPE_INIT_FUNCTIONS[self.rope["rope_type"]](config)
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+
+@dataclass(frozen=True)
+class TargetConfig:
+    sizes: LayerSizes
+    layers: int
+    vocab_size: int
+    tied_embeddings: bool = False
+    qkv_bias: bool = False  # Qwen2
+    qk_norm: bool = False  # Qwen3
+
+    @staticmethod
+    def from_json(config: dict[str, Any], source: str) -> "TargetConfig":
+        architecture = (config.get("architectures") or [config.get("model_type")])[0]
+        family = ARCHITECTURES.get(architecture, architecture)
+        if family not in ARCHITECTURES.values():
+            raise CheckpointError(
+                f"{source}: architecture {architecture} is not supported; use {', '.join(ARCHITECTURES)}"
+            )
+        if quantization := config.get("quantization_config"):
+            method = quantization.get("quant_method", "unknown")
+            raise CheckpointError(f"{source} is quantized ({method}); use the unquantized checkpoint")
+        for option in ("use_sliding_window", "attention_bias", "mlp_bias"):
+            if config.get(option):
+                raise CheckpointError(f"{source}: {option} is not supported")
+        if missing := {"num_hidden_layers", "vocab_size"} - config.keys():
+            raise CheckpointError(f"{source}: config.json lacks {', '.join(sorted(missing))}")
+        return TargetConfig(
+            sizes=LayerSizes.from_json(config, source),
+            layers=config["num_hidden_layers"],
+            vocab_size=config["vocab_size"],
+            tied_embeddings=config.get("tie_word_embeddings", False),
+            qkv_bias=family == "qwen2",
+            qk_norm=family == "qwen3",
+        )
+
+    @staticmethod
+    def load(checkpoint: Checkpoint) -> "TargetConfig":
+        return TargetConfig.from_json(checkpoint.config, checkpoint.source)
+
+
+def _split(whole: range, parts: int, index: int) -> range:
+    return whole[-(-len(whole) * index // parts) : -(-len(whole) * (index + 1) // parts)]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one rank holds."""
+
+    heads: range
+    kv_heads: range
+    mlp: range
+    vocab: range
+
+    @staticmethod
+    def of(sizes: LayerSizes, vocab_size: int, rank: int = 0, ranks: int = 1) -> "Shard":
+        """Whole KV heads go to each rank. With more ranks than those, several ranks keep a copy of one."""
+        if ranks > sizes.heads:
+            raise ConfigError(f"tp is {ranks}, but the model has only {sizes.heads} attention heads")
+        group = sizes.heads // sizes.kv_heads
+        if ranks <= sizes.kv_heads:
+            kv_heads = _split(range(sizes.kv_heads), ranks, rank)
+            heads = range(kv_heads.start * group, kv_heads.stop * group)
+        else:
+            kv_head = rank * sizes.kv_heads // ranks
+            sharers = _split(range(ranks), sizes.kv_heads, kv_head)
+            kv_heads = range(kv_head, kv_head + 1)
+            heads = _split(range(kv_head * group, (kv_head + 1) * group), len(sharers), rank - sharers.start)
+        pairs = _split(range(0, sizes.mlp, 2), ranks, rank)  # the CPU kernels read inputs two at a time
+        mlp = range(pairs.start, min(pairs.stop, sizes.mlp))
+        return Shard(heads, kv_heads, mlp, _split(range(vocab_size), ranks, rank))

@@ -1,0 +1,154 @@
+"""EAGLE heads. The drafter and the trainer both run these modules, each with its own attention."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from erne_workers.models.config import LayerSizes, Shard, TargetConfig
+from erne_workers.models.layers import Linear, Norm, Part, Projections, Weight
+from erne_workers.models.target import EMBEDDING, lm_head_name
+from erne_workers.runtime.device import Backend
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    target: TargetConfig
+    sizes: LayerSizes
+    taps: tuple[int, ...]  # numbered as in `Target.forward`
+    draft_vocab_size: int
+    window: int  # the head attends over at most so many positions
+    eagle3: bool = True  # otherwise the head of EAGLE-1 and EAGLE-2
+    layer_name: str = "midlayer"
+    own_embedding: bool = False
+    own_lm_head: bool = True
+    fc_bias: bool = False
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+    final_norm: bool = True
+
+    @property
+    def feature_width(self) -> int:
+        return self.sizes.hidden if self.eagle3 else self.target.sizes.hidden
+
+
+def default_taps(target: TargetConfig) -> tuple[int, ...]:
+    return 2, target.layers // 2, target.layers - 3
+
+
+class FeatureEncoder(nn.Module):
+    """Runs on the verifier, and makes what the drafter is sent. This one passes the taps on as they are."""
+
+    def __init__(self, taps: tuple[int, ...], width: int) -> None:
+        super().__init__()
+        self.taps, self.width = taps, width
+
+    def forward(self, taps: list[Tensor]) -> Tensor:
+        """One [T, target hidden] for each tap -> [T, width]."""
+        return torch.cat(taps, dim=-1)
+
+
+class Eagle3Encoder(FeatureEncoder):
+    def __init__(self, config: HeadConfig, backend: Backend) -> None:
+        super().__init__(config.taps, config.feature_width)
+        tap, count, eps = config.target.sizes.hidden, len(config.taps), config.sizes.norm_eps
+        tap_norms = [Norm(backend, f"fc_norm.{index}", tap, eps) for index in range(count)]
+        self.tap_norms = nn.ModuleList(tap_norms) if config.fc_norm else None
+        self.joint_norm = Norm(backend, "input_norm", count * tap, eps) if config.norm_before_fc else None
+        self.fc = Linear(backend, Part("fc.weight", (self.width, count * tap)))
+
+    def forward(self, taps: list[Tensor]) -> Tensor:
+        if self.tap_norms is not None:
+            taps = [norm(tap) for norm, tap in zip(self.tap_norms, taps)]
+        joined = super().forward(taps)
+        return self.fc.forward(joined if self.joint_norm is None else self.joint_norm.forward(joined))
+
+
+class Head(nn.Module, ABC):
+    """One decoder layer, cut in two at the attention.
+
+    A slot pairs the feature of token i with token i + 1, and predicts token i + 2. With a single
+    layer, a slot's key and value depend on that pair alone, so priming needs only `project`.
+    """
+
+    def __init__(self, config: HeadConfig, backend: Backend, attention_inputs: int) -> None:
+        super().__init__()
+        sizes, target = config.sizes, config.target
+        self.config = config
+        embedding = "embed_tokens.weight" if config.own_embedding else EMBEDDING
+        lm_head = "lm_head.weight" if config.own_lm_head else lm_head_name(target)
+        self.embedding = Weight(backend, Part(embedding, (target.vocab_size, sizes.hidden)))
+        self.layer = Projections(backend, config.layer_name, sizes, Shard.of(sizes, 0), attention_inputs)
+        self.lm_head = Linear(backend, Part(lm_head, (config.draft_vocab_size, sizes.hidden)))
+        self.token_ids = torch.arange(config.draft_vocab_size, device=backend.device)  # of each logit
+
+    def borrowed(self) -> list[Weight]:
+        """The weights that come from the target's checkpoint."""
+        owned = {self.embedding: self.config.own_embedding, self.lm_head: self.config.own_lm_head}
+        return [weight for weight, own in owned.items() if not own]
+
+    @abstractmethod
+    def project(self, tokens: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """tokens: [T]; features: [T, width] -> the fused queries, keys and values, and the residual."""
+
+    @abstractmethod
+    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the features for the next level, and the input of `lm_head`."""
+
+    def _after_attention(self, attended: Tensor, residual: Tensor) -> Tensor:
+        x, residual = self.layer.mlp_norm.add(self.layer.out.forward(attended), residual)
+        return residual + self.layer.down.forward(self.layer.gate_up.forward(x))
+
+
+class Eagle3Head(Head):
+    def __init__(self, config: HeadConfig, backend: Backend) -> None:
+        hidden, eps = config.sizes.hidden, config.sizes.norm_eps
+        super().__init__(config, backend, 2 * hidden)
+        self.token_norm = Norm(backend, f"{config.layer_name}.input_layernorm", hidden, eps)
+        self.feature_norm = Norm(backend, f"{config.layer_name}.hidden_norm", hidden, eps)
+        self.norm = Norm(backend, "norm", hidden, eps)
+
+    def project(self, tokens: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        embedded = self.token_norm.forward(F.embedding(tokens, self.embedding.weight))
+        normed = self.feature_norm.forward(features)
+        qkv = self.layer.qkv.forward(torch.cat([embedded, normed], dim=-1))
+        return qkv, normed if self.config.norm_before_residual else features
+
+    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        output = self._after_attention(attended, residual)
+        normed = self.norm.forward(output) if self.config.final_norm else output
+        return normed if self.config.norm_output else output, normed
+
+
+class Eagle1Head(Head):
+    """Also EAGLE-2's head. It has no input norm and no final norm."""
+
+    def __init__(self, config: HeadConfig, backend: Backend) -> None:
+        hidden = config.sizes.hidden
+        super().__init__(config, backend, hidden)
+        self.fc = Linear(backend, Part("fc.weight", (hidden, 2 * hidden)))
+        self.fc_bias = Weight(backend, Part("fc.bias", (hidden,))) if config.fc_bias else None
+
+    def project(self, tokens: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.fc.forward(torch.cat([F.embedding(tokens, self.embedding.weight), features], dim=-1))
+        if self.fc_bias is not None:
+            x = x + self.fc_bias.weight
+        return self.layer.qkv.forward(x), x
+
+    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        output = self._after_attention(attended, residual)
+        return output, output
+
+
+def build_head(config: HeadConfig, backend: Backend) -> Head:
+    return Eagle3Head(config, backend) if config.eagle3 else Eagle1Head(config, backend)
+
+
+def build_encoder(config: HeadConfig, backend: Backend) -> FeatureEncoder:
+    if config.eagle3:
+        return Eagle3Encoder(config, backend)
+    return FeatureEncoder(config.taps, config.feature_width)

@@ -1,0 +1,65 @@
+"""What goes into a verifier, and what comes out."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Everything that decides which token comes next. Temperature 0 is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    choice: int = 0  # which of the `n` answers to one prompt this is
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    grammar: str | None = None  # in llguidance's format
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer to generate, from the start or from where another replica left off."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    speculation: str = "auto"
+    stop_token_ids: list[int] = field(default_factory=list)  # the model's EOS ids are among them
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None
+    output: list[int] = field(default_factory=list)  # already delivered by earlier attempts
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """Under the model's own distribution: before penalties, temperature and truncation."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+@dataclass
+class Event:
+    """What one step did for one request."""
+
+    request_id: str
+    attempt: int
+    tokens: list[int]
+    decode_step: bool = False  # false for the step that ends a prefill
+    drafted: int = 0
+    accepted: int = 0  # so many of `tokens`, from the first, had been drafted
+    cached_tokens: int = 0
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None  # for every prompt token but the first
+    finish_reason: FinishReason | None = None
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""The wire between a verifier and its drafters."""

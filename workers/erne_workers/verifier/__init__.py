@@ -1,0 +1,1 @@
+"""The role that schedules requests, runs the target and decides the text."""
