@@ -43,7 +43,7 @@ class Drafter:
         self.head, self.backend = head, backend
         self.windows = Windows(max_sequences, head.config.window)
         self.costs = DraftCosts()
-        self.cache = backend.empty(*cache_shape(head.config, max_sequences)).zero_()
+        self.cache = backend.zeros(*cache_shape(head.config, max_sequences))
         self.rope = head.config.sizes.rope_table(max_model_len + MAX_NODES).to(backend.device)
         self.expander = Expander(head, backend, self.cache, self.rope)
 
@@ -52,7 +52,6 @@ class Drafter:
         began = time.perf_counter()
         jobs = []
         for request in requests:
-            self._check(request)
             for epoch in request.released:
                 self.windows.release((request.verifier, epoch))
             features = request.features.split([len(update.tokens) for update in request.updates])
@@ -64,10 +63,10 @@ class Drafter:
         seconds = time.perf_counter() - began
         return [DraftReply([job.draft for job in own], seconds, self.costs) for own in jobs]
 
-    def _check(self, request: DraftRequest) -> None:
-        """The kernels trust their indices."""
+    def check(self, request: DraftRequest) -> None:
+        """Call this on whatever came over the wire: the kernels trust their indices."""
         config, slots = self.head.config, sum(len(update.tokens) for update in request.updates)
-        if slots and request.features.shape != (slots, config.feature_width):
+        if request.features.shape != (slots, config.feature_width):
             raise ValueError(
                 f"features are {list(request.features.shape)}, not {[slots, config.feature_width]}"
             )

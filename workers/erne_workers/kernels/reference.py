@@ -9,6 +9,12 @@ from erne_workers.attention.batch import AttentionBatch
 from erne_workers.sampling.noise import gumbel_noise
 
 
+def argmax(scores: Tensor) -> Tensor:
+    if scores.device.type == "cpu":
+        return torch.from_numpy(scores.numpy().argmax(-1))  # many times faster than PyTorch's
+    return scores.argmax(-1)
+
+
 class Kernels:
     """Runs on any device in any dtype. Everything but attention is differentiable.
 
@@ -72,6 +78,14 @@ class Kernels:
     def noise(self, keys: Tensor, token_ids: Tensor) -> Tensor:
         """Gumbel noise. keys: [R] int64; token_ids: [V] int64 -> [R, V] float32."""
         return gumbel_noise(keys, token_ids)
+
+    def gumbel_max(self, logits: Tensor, rows: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
+        """For each of `rows`, the argmax of logits / temperature + noise; of the logits at temperature 0."""
+        scores, random = logits.index_select(0, rows), (temperatures > 0)[:, None]
+        if logits.device.type != "cpu" or random.any():  # only a CPU can look without waiting
+            noise = self.noise(keys, torch.arange(logits.shape[1], device=logits.device))
+            scores = scores.div_(torch.where(random, temperatures[:, None], 1)).add_(noise.mul_(random))
+        return argmax(scores)
 
     def top_log_probs(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k largest of log_softmax(logits), best first, and their columns. logits: [R, V] float32."""

@@ -11,6 +11,7 @@ from erne_workers.errors import ConfigError
 from erne_workers.kernels.cpu.backend import HEAD_DIMS, CpuKernels
 from erne_workers.kernels.cpu.build import BuildError, processor_has_bfloat16
 from erne_workers.kernels.reference import Kernels
+from erne_workers.runtime.host_memory import huge_zeros, keep_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ class Backend:
 
     def empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    def zeros(self, *shape: int) -> torch.Tensor:
+        """For caches."""
+        return huge_zeros(shape, self.dtype) if self.device.type == "cpu" else self.empty(*shape).zero_()
 
     def upload(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         """Put a list, an array or a host tensor on the device, without waiting for the device."""
@@ -71,6 +76,7 @@ def choose_backend(device_name: str, dtype_name: str, head_dim: int, threads: in
     """The fastest kernels that work here. Sets PyTorch's thread count to suit them."""
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device)
+    keep_freed_memory(up_to=128 << 20)
     threads = threads or min(available_cores(), 16)
     if device.type == "cpu" and dtype == torch.bfloat16 and head_dim in HEAD_DIMS:
         try:

@@ -22,7 +22,7 @@ class Runner:
     def __init__(self, target: Target, pages: int, encoder: FeatureEncoder | None = None) -> None:
         self.target, self.backend, self.pages, self.encoder = target, target.backend, pages, encoder
         # The extra page is scratch. Masked entries are multiplied by zero, so they must be finite.
-        self.caches = self.backend.empty(*target.cache_shape(pages + 1)).zero_()
+        self.caches = self.backend.zeros(*target.cache_shape(pages + 1))
         self._layer_caches = self.caches.unbind()
 
     def forward(self, inputs: StepInputs) -> StepOutput:

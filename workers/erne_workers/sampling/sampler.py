@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from erne_workers.kernels.reference import argmax
 from erne_workers.request import Sampling
 from erne_workers.runtime.device import Backend
 from erne_workers.sampling.grammar import Grammar
@@ -18,6 +19,7 @@ from erne_workers.sampling.noise import noise_key
 class Draw:
     """One token to draw: the one that follows `text` and then `path`."""
 
+    row: int  # of its logits
     sampling: Sampling
     text: list[int]
     prompt_length: int
@@ -25,11 +27,25 @@ class Draw:
     banned: Sequence[int] = ()
     grammar: Grammar | None = None  # already advanced over `text` and `path`
 
+    @property
+    def adjusts(self) -> bool:
+        sampling = self.sampling
+        penalizes = (
+            sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        )
+        return bool(penalizes or sampling.logit_bias or self.banned or self.grammar)
 
-def _argmax(scores: Tensor) -> Tensor:
-    if scores.device.type == "cpu":
-        return torch.from_numpy(scores.numpy().argmax(-1))  # over ten times faster than PyTorch's
-    return scores.argmax(-1)
+    @property
+    def truncates(self) -> bool:
+        sampling = self.sampling
+        return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+
+    @property
+    def noise_key(self) -> int:
+        position = len(self.text) + len(self.path)
+        return (
+            noise_key(self.sampling.seed, self.sampling.choice, position) if self.sampling.temperature else 0
+        )
 
 
 def _nucleus_floor(probabilities: Tensor, top_p: Tensor) -> Tensor:
@@ -42,10 +58,10 @@ def _nucleus_floor(probabilities: Tensor, top_p: Tensor) -> Tensor:
 def _argmax_in_nucleus(noisy: Tensor, probabilities: Tensor, top_p: Tensor) -> Tensor:
     """The nucleus holds each token for which the likelier ones sum to less than top_p."""
     if noisy.device.type != "cpu":
-        return _argmax(noisy.masked_fill_(probabilities < _nucleus_floor(probabilities, top_p), -math.inf))
+        return argmax(noisy.masked_fill_(probabilities < _nucleus_floor(probabilities, top_p), -math.inf))
     # A CPU sorts slowly. Test the winner; if it is outside, so is every token no likelier than it.
     while True:
-        tokens = _argmax(noisy)
+        tokens = argmax(noisy)
         likelier = probabilities > probabilities.gather(1, tokens[:, None])
         outside = (probabilities * likelier).sum(-1, keepdim=True) >= top_p
         if not outside.any():
@@ -61,16 +77,24 @@ class Sampler:
         self._token_ids = torch.arange(vocab_size, device=backend.device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """logits: [R, vocabulary] float32, which this overwrites -> [R] token ids."""
-        for row, draw in enumerate(draws):
-            self._adjust(logits, row, draw)
-        random = [row for row, draw in enumerate(draws) if draw.sampling.temperature > 0]
-        if len(random) == len(draws):
-            return self._sample_randomly(logits, draws)
-        tokens = _argmax(logits)
-        if random:
-            rows = self._backend.upload(random)
-            tokens[rows] = self._sample_randomly(logits.index_select(0, rows), [draws[row] for row in random])
+        """logits: [rows, vocabulary] float32 -> one token id for each draw."""
+        upload = self._backend.upload
+        rows = upload([draw.row for draw in draws])
+        if any(draw.adjusts for draw in draws):
+            logits, rows = logits.index_select(0, rows), upload(list(range(len(draws))))
+            for row, draw in enumerate(draws):
+                self._adjust(logits, row, draw)
+        temperatures = upload([draw.sampling.temperature for draw in draws], torch.float32)
+        keys = upload([draw.noise_key for draw in draws])
+        truncated = [index for index, draw in enumerate(draws) if draw.truncates]
+        if len(truncated) < len(draws):
+            tokens = self._backend.kernels.gumbel_max(logits, rows, temperatures, keys)
+        else:
+            tokens = torch.empty_like(rows)
+        if truncated:
+            these, settings = upload(truncated), [draws[index].sampling for index in truncated]
+            scores = logits.index_select(0, rows[these]).div_(temperatures[these, None])
+            tokens[these] = self._sample_truncated(scores, keys[these], settings)
         return tokens
 
     def _adjust(self, logits: Tensor, row: int, draw: Draw) -> None:
@@ -94,9 +118,7 @@ class Sampler:
     def _column(self, values: Sequence[float]) -> Tensor:
         return self._backend.upload(values, torch.float32)[:, None]
 
-    def _sample_randomly(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        settings = [draw.sampling for draw in draws]
-        scores = logits.div_(self._column([s.temperature for s in settings]))
+    def _sample_truncated(self, scores: Tensor, keys: Tensor, settings: Sequence[Sampling]) -> Tensor:
         top_k = [s.top_k if s.top_k < scores.shape[1] else 0 for s in settings]
         if any(top_k):
             kth = scores.topk(max(top_k)).values.gather(
@@ -104,12 +126,11 @@ class Sampler:
             )
             scores.masked_fill_(scores < kth - self._column([0 if k else math.inf for k in top_k]), -math.inf)
 
-        keys = [noise_key(d.sampling.seed, d.sampling.choice, len(d.text) + len(d.path)) for d in draws]
-        noisy = self._backend.kernels.noise(self._backend.upload(keys), self._token_ids).add_(scores)
+        noisy = self._backend.kernels.noise(keys, self._token_ids).add_(scores)
         if any(s.min_p for s in settings):
             floor = scores.amax(-1, keepdim=True) + self._column([s.min_p for s in settings]).log()
             noisy.masked_fill_(scores < floor, -math.inf)
         if all(s.top_p >= 1 for s in settings):
-            return _argmax(noisy)
+            return argmax(noisy)
         top_p = self._column([max(s.top_p, 1e-30) if s.top_p < 1 else math.inf for s in settings])
         return _argmax_in_nucleus(noisy, scores.softmax(-1), top_p)

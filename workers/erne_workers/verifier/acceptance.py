@@ -30,7 +30,15 @@ class Walk:
         sequence, request = self.sequence, self.sequence.request
         path = self.tree.path(node)[len(self.tokens) :] if node != self.nodes[-1] else []
         banned = request.stop_token_ids if sequence.generated + len(path) < request.min_tokens else ()
-        return Draw(request.sampling, sequence.tokens, sequence.prompt_length, path, banned, sequence.grammar)
+        return Draw(
+            self.row + node,
+            request.sampling,
+            sequence.tokens,
+            sequence.prompt_length,
+            path,
+            banned,
+            sequence.grammar,
+        )
 
     def take(self, token: int) -> None:
         self.tokens.append(token)
@@ -55,11 +63,13 @@ class Acceptor:
             self._wait()
         while walks := [walk for walk in walks if not walk.ended]:
             places = [(walk, node) for walk in walks for node in self._nodes_to_sample(walk)]
-            rows = self._backend.upload([walk.row + node for walk, node in places])
             draws = [walk.draw_at(node) for walk, node in places]
-            tokens = self._sampler.sample(logits.index_select(0, rows), draws)
+            tokens = self._sampler.sample(logits, draws)
             wanted = [n for walk in walks if (n := walk.sequence.request.logprobs) is not None]
-            logprobs = Logprobs(self._backend, logits[rows], tokens, max(wanted)) if wanted else None
+            logprobs = None
+            if wanted:
+                rows = self._backend.upload([draw.row for draw in draws])
+                logprobs = Logprobs(self._backend, logits[rows], tokens, max(wanted))
             tokens = self._backend.download(tokens)
             self._wait()
             # Parents precede children, so one pass follows a whole path.

@@ -37,10 +37,12 @@ extern "C" void write_kv(const bf16* qkv, bf16* queries, bf16* data, const float
                          const int64_t* slots, int64_t tokens, int64_t heads, int64_t pages, int64_t kv_heads,
                          int64_t dim) {
   const Cache cache{data, pages, kv_heads, dim};
-  pool.run((tokens + 31) / 32, [&](int64_t task) {
+  pool.run((tokens + 3) / 4, [&](int64_t task) {
     bf16 key[256];
-    for (int64_t t = task * 32; t < std::min(tokens, task * 32 + 32); ++t) {
+    for (int64_t t = task * 4; t < std::min(tokens, task * 4 + 4); ++t) {
       const bf16* row = qkv + t * (heads + 2 * kv_heads) * dim;
+      for (int64_t h = 0; h < kv_heads; ++h)  // a key is spread over many cold lines
+        for (int64_t i = 0; i < dim; i += 2) _mm_prefetch(cache.key(slots[t], h) + i * 16, _MM_HINT_T0);
       const float* cos_sin = rope + positions[t] * dim;
       for (int64_t h = 0; h < heads; ++h) rotate(queries + (t * heads + h) * dim, row + h * dim, cos_sin, dim);
       for (int64_t h = 0; h < kv_heads; ++h) {
@@ -85,16 +87,18 @@ void score(const View& view, const bf16* queries, int64_t begin, int64_t end, fl
   const int64_t dim = view.cache.dim;
   const float scale = 1 / std::sqrt(float(dim));
   for (int64_t page = begin; page < end; page += 4) {
-    const bf16 *keys[4], *values[4];
+    const bf16 *keys[4], *values[4], *next_keys[4];
     for (int p = 0; p < 4; ++p) {
       const int64_t own = view.page_table[std::min(page + p, end - 1)];
       keys[p] = view.cache.keys(own, view.head);
+      next_keys[p] = view.cache.keys(view.page_table[std::min(page + 4 + p, end - 1)], view.head);
       values[p] = view.cache.value(own * 16, view.head);
     }
     Floats sums[Heads][4] = {};
     for (int64_t i = 0; i < dim; i += 2) {
 #pragma GCC unroll 4
       for (int p = 0; p < 4; ++p) {
+        _mm_prefetch(next_keys[p] + i * 16, _MM_HINT_T1);
         _mm_prefetch(values[p] + i * 16, _MM_HINT_T1);
         const __m512bh key = load_pairs(keys[p] + i * 16);
 #pragma GCC unroll 4

@@ -1,8 +1,5 @@
 """The kernel interface on top of the compiled library."""
 
-import contextlib
-import mmap
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,10 +7,11 @@ from torch import Tensor
 from erne_workers.attention.batch import AttentionBatch
 from erne_workers.kernels.cpu.build import load_library
 from erne_workers.kernels.reference import Kernels
+from erne_workers.runtime.host_memory import huge_zeros
 
 HEAD_DIMS = (64, 128, 192, 256)
 _BFLOAT16, _FLOAT32, _GATED = range(3)  # enum Output in linear.h
-_ARENA_BYTES = 64 << 20
+_ARENA_ELEMENTS = 32 << 20
 
 
 class CpuKernels(Kernels):
@@ -30,11 +28,7 @@ class CpuKernels(Kernels):
     def _on_huge_pages(self, weight: Tensor) -> Tensor:
         """Every weight is streamed once a step, so small pages would mean a TLB miss every 4 KiB."""
         if weight.numel() > len(self._arena):
-            size = max(_ARENA_BYTES, weight.nbytes)
-            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._arena = torch.frombuffer(memory, dtype=torch.bfloat16)
+            self._arena = huge_zeros([max(_ARENA_ELEMENTS, weight.numel())], torch.bfloat16)
         taken, self._arena = self._arena[: weight.numel()], self._arena[weight.numel() :]
         return taken.view(weight.shape).copy_(weight)
 
@@ -104,6 +98,12 @@ class CpuKernels(Kernels):
         tensors = keys.contiguous(), token_ids.contiguous(), out
         self._library.noise(*map(Tensor.data_ptr, tensors), *out.shape)
         return out
+
+    def gumbel_max(self, logits: Tensor, rows: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
+        tokens = torch.empty_like(rows)
+        tensors = [tensor.contiguous() for tensor in (logits, rows, temperatures, keys, tokens)]
+        self._library.gumbel_max(*map(Tensor.data_ptr, tensors), len(rows), logits.shape[1])
+        return tokens
 
     def top_log_probs(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, columns = torch.empty(len(logits), k), torch.empty(len(logits), k, dtype=torch.int64)

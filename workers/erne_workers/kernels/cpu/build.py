@@ -24,6 +24,7 @@ SIGNATURES = {
     "move_kv": (3, 5, 0),
     "attend": (8, 6, 0),
     "noise": (3, 2, 0),
+    "gumbel_max": (5, 2, 0),
     "top_log_probs": (3, 3, 0),
 }
 

@@ -1,0 +1,3 @@
+from erne_cluster.cli.main import main
+
+main()

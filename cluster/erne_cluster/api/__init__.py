@@ -1,0 +1,1 @@
+"""The gRPC and OpenAI APIs, over one internal request type."""

@@ -1,0 +1,118 @@
+"""Prometheus metrics, summed over replicas. A verifier's counts stay in the sums after it has gone."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from erne_cluster.api.answer import Answer
+from erne_cluster.router.faults import Refusal
+from erne_cluster.router.router import Router
+from erne_workers.verifier.stats import PHASES
+
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300)
+# The field of Stats, what it counts, and its name in vLLM, which load tools read.
+_COUNTERS = {
+    "steps": ("Forward passes.", None),
+    "prefill_tokens": ("Tokens prefilled.", None),
+    "cached_tokens": ("Prompt tokens found in the prefix cache.", None),
+    "preemptions": ("Sequences that gave up their pages.", None),
+    "drafter_fallbacks": ("Times that a verifier went on without a late or faulty drafter.", None),
+    "trees": ("Draft trees verified.", "num_drafts"),
+    "drafted": ("Draft tokens verified.", "num_draft_tokens"),
+    "accepted": ("Draft tokens accepted.", "num_accepted_tokens"),
+}
+
+
+class _ClusterCollector(Collector):
+    def __init__(self, router: Router, model: str) -> None:
+        self._router, self._model = router, model
+
+    def _counter(self, name: str, text: str, values: dict[str, float], label: str | None = None) -> Metric:
+        family = CounterMetricFamily(name, text, labels=["model_name", *([label] if label else [])])
+        for key, value in values.items():
+            family.add_metric([self._model, key], value)
+        return family
+
+    def collect(self) -> Iterator[Metric]:
+        router, totals = self._router, list(self._router.totals.values())
+        for name, (text, vllm_name) in _COUNTERS.items():
+            total = {"": float(sum(getattr(stats, name) for stats in totals))}
+            yield self._counter(f"erne_{name}", text, total)
+            if vllm_name:
+                yield self._counter(f"vllm:spec_decode_{vllm_name}", text, total)
+        sums = [sum(counts) for counts in zip(*(stats.accepted_by_position for stats in totals))] or [0]
+        positions = {str(position): count for position, count in enumerate(sums) if count or not position}
+        for name in ("erne_accepted_by_position", "vllm:spec_decode_num_accepted_tokens_per_pos"):
+            yield self._counter(name, "Draft tokens accepted, by depth from 0.", positions, "position")
+        phases = {phase: sum(stats.seconds[phase] for stats in totals) for phase in PHASES}
+        yield self._counter("erne_phase_seconds", "Time in each phase of a step.", phases, "phase")
+        yield self._counter("erne_resumed", "Answers moved to another verifier.", {"": router.resumed})
+
+        states = [replica.status for replica in router.ready if replica.status]
+        gauges = {
+            "verifiers": ("Verifiers that can serve.", len(states)),
+            "drafters": ("Remote drafters that are up.", len(router.drafters)),
+            "running": ("Sequences in a batch.", sum(state.running for state in states)),
+            "waiting": ("Sequences queued.", len(router.queue) + sum(state.waiting for state in states)),
+            "kv_pages_in_use": ("KV pages held by sequences.", sum(state.pages_in_use for state in states)),
+            "kv_pages": ("KV pages in all.", sum(state.pages_total for state in states)),
+            "depth": (
+                "Mean depth that `auto` has chosen.",
+                sum(s.depth for s in states) / max(1, len(states)),
+            ),
+        }
+        for name, (text, value) in gauges.items():
+            gauge = GaugeMetricFamily(f"erne_{name}", text, labels=["model_name"])
+            gauge.add_metric([self._model], value)
+            yield gauge
+
+
+class Metrics:
+    def __init__(self, router: Router, model: str) -> None:
+        self._model, self._registry = model, CollectorRegistry()
+        self._registry.register(_ClusterCollector(router, model))
+        labels = ["model_name"]
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(name, text, labels, registry=self._registry).labels(model)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(name, text, labels, buckets=_SECONDS, registry=self._registry).labels(model)
+
+        self._requests = Counter(
+            "erne_requests", "Answers, by how they ended.", [*labels, "outcome"], registry=self._registry
+        )
+        self._requests.labels(model, "stop")
+        self._prompt_tokens = counter("erne_prompt_tokens", "Prompt tokens of answers that have ended.")
+        self._generated_tokens = counter("erne_generated_tokens", "Tokens of answers that have ended.")
+        self._first_token = histogram("erne_time_to_first_token_seconds", "From arrival to the first token.")
+        self._per_token = histogram(
+            "erne_time_per_output_token_seconds", "An answer's mean, after its first token."
+        )
+        self._latency = histogram("erne_request_seconds", "From arrival to the last token.")
+
+    def _count(self, answer: Answer, outcome: str) -> None:
+        self._requests.labels(self._model, outcome).inc()
+        self._prompt_tokens.inc(len(answer.request.prompt))
+        self._generated_tokens.inc(answer.generated)
+
+    def count_answer(self, answer: Answer, began: float) -> None:
+        now = time.monotonic()
+        first = answer.first_token_at or now
+        self._count(answer, answer.finish_reason or "stop")
+        self._first_token.observe(first - began)
+        self._latency.observe(now - began)
+        if answer.generated > 1:
+            self._per_token.observe((now - first) / (answer.generated - 1))
+
+    def count_cancelled(self, answer: Answer) -> None:
+        self._count(answer, "cancelled")
+
+    def count_refusal(self, refusal: Refusal) -> None:
+        self._requests.labels(self._model, str(refusal.http_status)).inc()
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

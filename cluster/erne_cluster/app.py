@@ -1,0 +1,66 @@
+"""The Serve application. `erne serve` and `serve run` both start what `build` returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+
+from erne_cluster.deployments.autoscaling import scaling_options
+from erne_cluster.deployments.drafter import Drafter, NamedReplicaRouter
+from erne_cluster.deployments.ingress import Ingress
+from erne_cluster.deployments.ranks import UNMASKED_GPUS
+from erne_cluster.deployments.verifier import Verifier
+from erne_cluster.settings import Settings
+
+GRPC_SERVICERS = [
+    "erne_proto.inference_pb2_grpc.add_InferenceServicer_to_server",
+    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
+]
+_HEALTH_FAILURES = 3  # Serve replaces a replica after so many failed checks in a row
+
+
+def _worker_options(settings: Settings) -> dict[str, Any]:
+    return {
+        "health_check_period_s": 1,
+        "health_check_timeout_s": settings.hang_timeout / _HEALTH_FAILURES,
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "graceful_shutdown_timeout_s": 5,
+        "logging_config": {"enable_access_log": False},
+    }
+
+
+def build_application(settings: Settings) -> serve.Application:
+    drafters = None
+    if settings.has_remote_drafters:
+        drafters = serve.deployment(
+            Drafter,
+            ray_actor_options=settings.drafters.actor_options | {"runtime_env": UNMASKED_GPUS},
+            request_router_config={
+                "request_router_class": f"{NamedReplicaRouter.__module__}:NamedReplicaRouter"
+            },
+            max_ongoing_requests=1000,
+            **scaling_options(settings.drafters),
+            **_worker_options(settings),
+        ).bind(settings)
+    verifiers = serve.deployment(
+        Verifier,
+        ray_actor_options=settings.verifiers.actor_options | {"runtime_env": UNMASKED_GPUS},
+        placement_group_bundles=[settings.verifiers.bundle] * settings.tp,
+        placement_group_strategy="STRICT_PACK",
+        **scaling_options(settings.verifiers),
+        **_worker_options(settings),
+    ).bind(settings, drafters)
+    return serve.deployment(
+        serve.ingress()(Ingress),
+        name="Router",
+        ray_actor_options={"num_cpus": 0, "resources": settings.router_resources},
+        max_ongoing_requests=1_000_000,  # the router has a queue of its own, and refuses beyond it
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        logging_config={"enable_access_log": False},
+    ).bind(settings, verifiers)
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """The `import_path` of a Serve config."""
+    return build_application(Settings.parse(args))

@@ -1,0 +1,196 @@
+"""The `erne` command. Each subcommand imports what it needs only when it runs, so that help is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from erne_workers.errors import ErneError
+from erne_workers.heads import DEFAULT_MODEL
+
+app = typer.Typer(
+    help="A speculative-decoding server: faster answers, the same text.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Head = Annotated[
+    str | None, Option(help="A hub id or a folder; `none` decodes plainly.", show_default="bundled")
+]
+Speculation = Annotated[
+    str | None, Option(help="auto, off, chain:K, tree:N, or rank paths.", show_default="auto")
+]
+Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32.", show_default="the fastest here")]
+ChatTemplate = Annotated[str | None, Option(help="A Jinja template, or a file that holds one.")]
+ApiKey = Annotated[str | None, Option(envvar="ERNE_API_KEY", help="The key that clients must send.")]
+Url = Annotated[str, Option(help="The server's HTTP address.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other key of docs/configuration.md.")
+]
+LOCAL_URL = "http://127.0.0.1:8000"
+
+
+def _args(flags: dict[str, Any]) -> dict[str, Any]:
+    from erne_cluster.config_file import apply_overrides
+
+    given = {name: value for name, value in flags.items() if value is not None and name != "overrides"}
+    return apply_overrides(given, flags["overrides"] or [])
+
+
+@app.command()
+def serve(
+    model: Annotated[str, Argument(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    head: Head = None,
+    tp: Annotated[int | None, Option(help="Tensor-parallel ranks.", show_default="1")] = None,
+    dtype: Dtype = None,
+    max_model_len: Annotated[
+        int | None, Option(help="Prompt and answer, in tokens.", show_default="the model's")
+    ] = None,
+    speculation: Speculation = None,
+    drafter: Annotated[str | None, Option(help="remote or colocated.", show_default="remote")] = None,
+    chat_template: ChatTemplate = None,
+    eager: Annotated[bool, Option("--eager", help="On GPUs, run without CUDA graphs.")] = False,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    grpc_port: int = 9000,
+    api_key: ApiKey = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run the whole system on this machine."""
+    args = _args(locals())
+    from erne_cluster.cli.serve import run
+
+    run(args)
+
+
+@app.command()
+def chat(
+    prompt: Annotated[str | None, Argument(help="Without one, hold a conversation.")] = None,
+    address: Annotated[str, Option(help="The server's gRPC address.")] = "127.0.0.1:9000",
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    speculation: Speculation = None,
+    temperature: float = 0.0,
+    seed: int | None = None,
+    max_tokens: int = 512,
+    color: Annotated[bool, Option(help="Colour the text that came from drafts.")] = True,
+    api_key: ApiKey = None,
+) -> None:
+    """Talk to a server over gRPC."""
+    from erne_cluster.cli.chat import run
+
+    options = {"speculation": speculation, "temperature": temperature, "seed": seed, "max_tokens": max_tokens}
+    run(
+        address,
+        api_key,
+        prompt,
+        system,
+        color,
+        {key: value for key, value in options.items() if value is not None},
+    )
+
+
+@app.command()
+def status(url: Url = LOCAL_URL, api_key: ApiKey = None) -> None:
+    """Show a server's verifiers and drafters."""
+    from erne_cluster.cli.status import run
+
+    run(url, api_key)
+
+
+@app.command()
+def check(
+    model: Annotated[str, Argument(metavar="CONFIG|MODEL", help="A Serve config, a hub id or a folder.")],
+    head: Head = None,
+    offline: Annotated[bool, Option("--offline", help="Check the file alone, and fetch nothing.")] = False,
+    cluster: Annotated[Path | None, Option(help="A `ray up` file whose nodes the config must fit.")] = None,
+    gpu_memory: Annotated[float, Option(help="GiB on each GPU, for the memory plan.")] = 79.6,
+    chat_template: ChatTemplate = None,
+    overrides: Overrides = None,
+) -> None:
+    """Validate a config and print its memory plan, or try a head on its model."""
+    from erne_cluster.cli.check import run
+
+    run(
+        model,
+        _args({"head": head, "chat_template": chat_template, "overrides": overrides}),
+        offline,
+        cluster,
+        gpu_memory,
+    )
+
+
+@app.command()
+def bench(
+    url: Annotated[
+        list[str] | None,
+        Option(help="Erne or any OpenAI-style server. Repeat to compare.", show_default=LOCAL_URL),
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(help="A prompt file.", show_default="a small built-in set")
+    ] = None,
+    concurrency: Annotated[str | None, Option(help="Streams, such as 1,4,16.", show_default="1,4")] = None,
+    rate: Annotated[str | None, Option(help="Poisson arrivals a second, such as 0.5,2.")] = None,
+    speculation: Annotated[
+        list[str] | None, Option(help="Such as off,chain:3,auto.", show_default="off,auto")
+    ] = None,
+    requests: Annotated[
+        int | None, Option(help="For each row.", show_default="twice the streams, at least 8")
+    ] = None,
+    rounds: Annotated[int, Option(help="Split each row's requests, and take the settings in turn.")] = 1,
+    max_tokens: int = 128,
+    temperature: float = 0.0,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Make every answer max-tokens long.")] = False,
+    out: Annotated[Path | None, Option("--json", help="Write the results here.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw throughput against latency here.")] = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Measure a running server."""
+    flags = dict(locals()) | {"url": url or [LOCAL_URL]}
+    from erne_cluster.cli.bench import run
+
+    run(**flags)
+
+
+@app.command()
+def train(
+    model: Annotated[str, Argument(help="A hub id or a folder.")],
+    out: Annotated[Path, Option(help="The head goes here. Run the same command again to resume.")],
+    prompts: Annotated[
+        Path | None, Option(help="A prompt file.", show_default="the model writes them")
+    ] = None,
+    tokens: Annotated[int, Option(min=1, help="The size of the corpus.")] = 3_000_000,
+    epochs: Annotated[float, Option(min=0.001)] = 2.0,
+    draft_vocab: Annotated[int, Option(min=64)] = 8192,
+    unroll: Annotated[int, Option(min=1, max=16, help="Steps that the head runs on its own outputs.")] = 4,
+    window: Annotated[int, Option(min=16, help="Positions that the head attends over.")] = 320,
+    answer_tokens: Annotated[int, Option(min=2, help="The longest answer.")] = 224,
+    prompt_tokens: Annotated[int, Option(min=1, help="Longer prompts are skipped.")] = 1024,
+    shard_chats: Annotated[int, Option(min=1, help="Chats generated, and held in memory, at a time.")] = 256,
+    batch_tokens: Annotated[int, Option(min=1)] = 2560,
+    learning_rate: Annotated[float, Option(min=0)] = 3e-3,
+    seed: int = 0,
+    dtype: Dtype = None,
+    chat_template: ChatTemplate = None,
+) -> None:
+    """Train an EAGLE-3 head. For several devices: accelerate launch -m erne_cluster train ..."""
+    from erne_cluster.settings import Settings
+    from erne_workers.training.recipe import CorpusRecipe, FitRecipe
+    from erne_workers.training.train import train
+
+    source = str(prompts) if prompts else None
+    train(
+        out,
+        CorpusRecipe(model, source, chat_template, answer_tokens, prompt_tokens, shard_chats, seed),
+        FitRecipe(tokens, epochs, draft_vocab, unroll, batch_tokens, learning_rate, window),
+        Settings.parse({"dtype": dtype}).dtype,
+    )
+
+
+def main() -> None:
+    try:
+        app()
+    except ErneError as error:
+        sys.exit(f"erne: {error}")

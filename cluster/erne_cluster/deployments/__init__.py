@@ -1,0 +1,1 @@
+"""The Serve deployments, and how they find each other."""

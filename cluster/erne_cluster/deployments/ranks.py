@@ -1,0 +1,91 @@
+"""The ranks of a verifier. Rank 0 is the Serve replica; the others are its child actors."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from erne_cluster.settings import Settings
+from erne_workers.assembly import build_runner, target_backend
+from erne_workers.config import EngineConfig
+from erne_workers.runtime.device import available_cores
+from erne_workers.runtime.group import LOAD_TIMEOUT, RankGroup
+from erne_workers.runtime.runner import Runner
+
+# NCCL goes peer to peer only between GPUs that it can see, so Ray must not hide the other ranks' GPUs.
+UNMASKED_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+
+
+def device_index(gpu_id: str, visible: str | None) -> int:
+    """Rank is not device: Ray says which GPU is ours, by its name in CUDA_VISIBLE_DEVICES if that is set."""
+    return visible.split(",").index(gpu_id) if visible else int(gpu_id)
+
+
+def own_device(settings: Settings) -> str:
+    gpus = ray.get_gpu_ids()
+    if settings.device == "cpu" or not gpus:
+        return "cpu"
+    return f"cuda:{device_index(str(gpus[0]), os.environ.get('CUDA_VISIBLE_DEVICES'))}"
+
+
+def rank_config(settings: Settings) -> EngineConfig:
+    config = settings.engine(own_device(settings))
+    if settings.tp > 1 and not config.threads:
+        return replace(config, threads=max(1, available_cores() // settings.tp))
+    return config
+
+
+class _Follower:
+    def pid(self) -> int:
+        return os.getpid()
+
+    def follow(self, settings: Settings, rank: int, host: str, port: int) -> None:
+        config = rank_config(settings)
+        backend = target_backend(config)
+        store = dist.TCPStore(host, port, timeout=LOAD_TIMEOUT)
+        build_runner(config, backend, RankGroup.join(store, rank, settings.tp, backend.device)).follow()
+
+
+class Ranks:
+    """Ray only starts the followers and asks if they live. Steps reach them through torch.distributed."""
+
+    def __init__(self, settings: Settings, host: str) -> None:
+        self._settings = settings
+        self._followers: list[Any] = []
+        self._following: list[Any] = []
+        if settings.tp > 1:
+            self._store = dist.TCPStore(host, 0, is_master=True, timeout=LOAD_TIMEOUT, wait_for_workers=False)
+        for rank in range(1, settings.tp):
+            bundle = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), rank)
+            options = settings.verifiers.actor_options | {"scheduling_strategy": bundle, "max_concurrency": 2}
+            follower: Any = ray.remote(_Follower).options(**options).remote()
+            self._followers.append(follower)
+            self._following.append(follower.follow.remote(settings, rank, host, self._store.port))
+        self.pids: list[int] = [
+            os.getpid(),
+            *ray.get([follower.pid.remote() for follower in self._followers]),
+        ]
+
+    def build_runner(self, config: EngineConfig) -> Runner:
+        backend, size = target_backend(config), self._settings.tp
+        group = RankGroup.join(self._store, 0, size, backend.device) if size > 1 else RankGroup()
+        return build_runner(config, backend, group)
+
+    def fault(self) -> str | None:
+        """Blocks for up to `hang_timeout`."""
+        if self._following and ray.wait(self._following, timeout=0)[0]:
+            return "a rank has stopped"
+        try:
+            ray.get(
+                [follower.pid.remote() for follower in self._followers], timeout=self._settings.hang_timeout
+            )
+        except ray.exceptions.RayError as error:
+            return f"a rank did not answer ({type(error).__name__})"
+        return None
+
+    def kill(self) -> None:
+        for follower in self._followers:
+            ray.kill(follower)

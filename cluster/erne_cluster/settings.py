@@ -1,0 +1,229 @@
+"""A server's settings: the flags of `erne serve`, and the keys under `args` in a Serve config."""
+
+import ipaddress
+import json
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator, model_validator
+
+from erne_cluster.validation import Strict, explain
+from erne_workers.config import EngineConfig
+from erne_workers.errors import ConfigError
+from erne_workers.heads import DEFAULT_MODEL
+from erne_workers.models.head_checkpoint import HeadOverrides
+from erne_workers.tree import parse_speculation
+from erne_workers.verifier.policy import Limits
+
+_DTYPE_SPELLINGS = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
+
+
+def _speculation(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads a bare off as false
+        return "auto" if value else "off"
+    if isinstance(value, list):
+        value = json.dumps(value)
+    if isinstance(value, str):
+        parse_speculation(value)
+    return value
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    name = str(_word(value)).removeprefix("torch.")
+    return _DTYPE_SPELLINGS.get(name, name)
+
+
+SpeculationSetting = Annotated[
+    str, BeforeValidator(_speculation, json_schema_input_type=str | list[list[int]])
+]
+Positive = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0)]
+
+
+class AutoLimits(Strict):
+    """See `Limits`."""
+
+    max_depth: int = Field(Limits.max_depth, ge=0, le=16)
+    max_nodes: int = Field(Limits.max_nodes, ge=2, le=64)
+    top_k: int = Field(Limits.top_k, ge=1, le=16)
+    deep_streams: int = Field(Limits.deep_streams, gt=0, le=1_000_000)
+    plain_streams: int = Field(Limits.plain_streams, gt=0, le=1_000_000)
+    overlap: bool = Limits.overlap
+
+    @model_validator(mode="after")
+    def _fit_a_tree(self) -> Self:
+        self.to_limits()
+        return self
+
+    def to_limits(self) -> Limits:
+        return Limits(**self.model_dump())
+
+
+class Pool(Strict):
+    """The replicas of one role. Resources are for each process: a drafter, or one rank of a verifier."""
+
+    min_replicas: Positive = 1
+    max_replicas: Positive = 1
+    cpus: float = Field(0, ge=0)
+    gpus: float = Field(0, ge=0, le=1)
+    resources: dict[str, float] = Field(default_factory=dict)  # custom Ray resources, which pick a node type
+    target_load: float = Field(0.7, gt=0, le=1)
+    upscale_delay: Seconds = 20
+    downscale_delay: Seconds = 600
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if "max_replicas" not in self.model_fields_set:
+            self.max_replicas = self.min_replicas
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(
+                f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas})"
+            )
+        return self
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        wanted = {"CPU": self.cpus or 0.01, "GPU": self.gpus, **self.resources}  # a bundle cannot be empty
+        return {name: amount for name, amount in wanted.items() if amount}
+
+    @property
+    def actor_options(self) -> dict[str, Any]:
+        return {"num_cpus": self.bundle["CPU"], "num_gpus": self.gpus, "resources": self.resources}
+
+
+class Settings(Strict):
+    model: str = DEFAULT_MODEL
+    served_name: str | None = None
+    chat_template: str | None = None
+    head: str | None = None
+    taps: list[int] | None = None
+    head_rope_theta: float | None = Field(None, gt=0)
+    head_window: Positive | None = None
+
+    speculation: SpeculationSetting = "auto"
+    limits: AutoLimits = Field(default_factory=lambda: AutoLimits.model_validate({}))
+    drafter: Annotated[Literal["remote", "colocated"], BeforeValidator(_word)] = "remote"
+    object_store_bytes: Positive = 4 << 20
+
+    tp: Positive = 1
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype)] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_word)] = "auto"
+    eager: bool = False
+    threads: Positive | None = None
+    max_model_len: int | None = Field(None, ge=2)
+    max_sequences: Positive = EngineConfig.max_sequences
+    prefill_chunk: Positive = EngineConfig.prefill_chunk
+    kv_tokens: Positive | None = None
+    memory_fraction: float = Field(EngineConfig.memory_fraction, gt=0, le=1)
+
+    verifiers: Pool = Field(default_factory=lambda: Pool.model_validate({}))
+    drafters: Pool = Field(default_factory=lambda: Pool.model_validate({}))
+    router_resources: dict[str, float] = Field(default_factory=dict)
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, gt=0, lt=65536)
+    grpc_port: int = Field(9000, gt=0, lt=65536)
+    api_key: SecretStr | None = None
+    max_queue: int = Field(256, ge=0)
+    hang_timeout: Seconds = 20
+    recovery_timeout: Seconds = 900
+    drain_timeout: Seconds = 60
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _key_as_text(cls, value: Any) -> Any:
+        if isinstance(value, int | float):
+            raise ValueError("put the key in quotes: YAML read it as a number, which may have changed it")
+        return value
+
+    @field_validator("taps", mode="before")
+    @classmethod
+    def _taps_as_list(cls, value: Any) -> Any:
+        return value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if self.port == self.grpc_port:
+            raise ValueError(f"port and grpc_port are both {self.port}")
+        if self.tp > 1 and 0 < self.verifiers.gpus < 1:
+            raise ValueError("verifiers.gpus must be 1 when tp is above 1: NCCL ranks cannot share a GPU")
+        if self.device == "cuda" and not self.verifiers.gpus:
+            raise ValueError("device is cuda, but verifiers.gpus is 0")
+        if self.engine().head_source is None and (self.head is None and self.speculation != "off"):
+            raise ValueError(
+                f"no head is bundled for {self.model}: name one with --head, "
+                "make one with `erne train`, or decode plainly with --head none"
+            )
+        return self
+
+    @staticmethod
+    def parse(args: Mapping[str, Any]) -> "Settings":
+        try:
+            return Settings.model_validate(dict(args))
+        except ValidationError as error:
+            raise ConfigError(explain(error)[1]) from None
+
+    def check_listening(self, actual: Mapping[str, Any]) -> None:
+        """Under `serve run`, Serve's own options decide where it listens. `args` must say the same."""
+        sections = {
+            "host": "http_options.host",
+            "port": "http_options.port",
+            "grpc_port": "grpc_options.port",
+        }
+        for name, value in actual.items():
+            if (name == "host" or name in self.model_fields_set) and value != getattr(self, name):
+                raise ConfigError(
+                    f"args.{name} is {getattr(self, name)}, but {sections[name]} is {value}: make them agree"
+                )
+
+    @property
+    def name(self) -> str:
+        return self.served_name or self.model
+
+    @property
+    def key(self) -> str | None:
+        return (self.api_key.get_secret_value() if self.api_key else os.environ.get("ERNE_API_KEY")) or None
+
+    @property
+    def has_remote_drafters(self) -> bool:
+        return self.drafter == "remote" and self.engine().head_source is not None
+
+    @property
+    def drafter_sequences(self) -> int:
+        """Room for every verifier's sequences, even on the smallest pool of drafters."""
+        return -(-self.max_sequences * self.verifiers.max_replicas // self.drafters.min_replicas)
+
+    @property
+    def loopback_only(self) -> bool:
+        return is_loopback(self.host)
+
+    def engine(self, device: str | None = None) -> EngineConfig:
+        taps = tuple(self.taps) if self.taps else None
+        shared = {
+            name: getattr(self, name)
+            for name in EngineConfig.__dataclass_fields__
+            if name != "head_overrides"
+        }
+        shared["device"] = device or self.device
+        return EngineConfig(
+            head_overrides=HeadOverrides(taps, self.head_rope_theta, self.head_window), **shared
+        )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

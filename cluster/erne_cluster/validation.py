@@ -1,0 +1,48 @@
+"""Pydantic models that refuse unknown keys helpfully, and errors that fit on a line."""
+
+import difflib
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+
+def suggest(name: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+class Strict(BaseModel):
+    """A null counts as a key left out."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, populate_by_name=True)
+
+    @classmethod
+    def refuse_key(cls, key: str, value: Any) -> None:
+        raise ValueError(f"unknown key {key[:60]!r}{suggest(key[:60], list(cls.model_fields))}")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {}
+        for key, value in data.items():
+            if value is not None and (name := str(key).replace("-", "_")) in known:
+                kept[name] = value
+            elif value is not None:
+                cls.refuse_key(str(key), value)
+        return kept
+
+
+def explain(error: ValidationError) -> tuple[str | None, str]:
+    """The top-level key at fault, and a message that names it. Values are left out: one may be a secret."""
+    fault = error.errors()[0]
+    # A union adds its branch's type to the path.
+    path = [
+        str(part)[:60]
+        for part in fault["loc"]
+        if not set(str(part)) & set("[(") and part not in ("str", "int")
+    ]
+    message = fault["msg"].removeprefix("Value error, ")
+    return (path[0], f"{'.'.join(path)}: {message}") if path else (None, message)

@@ -1,0 +1,164 @@
+"""Typed gRPC clients. Failures are `grpc.RpcError`, with the codes that inference.proto lists."""
+
+import json
+import os
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from erne_proto import inference_pb2 as pb
+from erne_proto.inference_pb2_grpc import InferenceStub
+
+# Text, token ids, or chat messages with "role" and "content".
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+
+
+class Options(TypedDict, total=False):
+    """The fields of `GenerateRequest`; inference.proto describes each."""
+
+    model: str
+    max_tokens: int
+    min_tokens: int
+    n: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    logprobs: int
+    prompt_logprobs: int
+    echo: bool
+    json_schema: str | Mapping[str, Any]
+    speculation: str
+
+
+def _is_batch(prompt: Sequence[Any]) -> bool:
+    return not isinstance(prompt, str) and len(prompt) > 0 and isinstance(prompt[0], Sequence)
+
+
+def _input(prompt: Sequence[Any]) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if prompt and isinstance(prompt[0], Mapping):
+        return {"chat": pb.Chat(messages=prompt)}
+    return {"token_ids": pb.TokenIds(ids=prompt)}
+
+
+def _request(prompt: Prompt | Sequence[Prompt], options: Options) -> pb.GenerateRequest:
+    fields: dict[str, Any] = dict(options)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if isinstance(fields.get("json_schema"), Mapping):
+        fields["json_schema"] = json.dumps(fields["json_schema"])
+    prompts: Sequence[Any] = prompt
+    if _is_batch(prompts):
+        return pb.GenerateRequest(batch=pb.Prompts(prompts=[_input(one) for one in prompts]), **fields)
+    return pb.GenerateRequest(**_input(prompts), **fields)
+
+
+class _Calls:
+    def __init__(self, channel: Any, api_key: str | None) -> None:
+        self._stub = InferenceStub(channel)
+        key = api_key or os.environ.get("ERNE_API_KEY")
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
+
+    def _call(self, method: str, request: Any, timeout: float | None) -> Any:
+        return getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout)
+
+
+class Client(_Calls):
+    """`api_key` defaults to the environment's ERNE_API_KEY. A `timeout` is a deadline, in seconds."""
+
+    def __init__(self, address: str = "127.0.0.1:9000", *, api_key: str | None = None) -> None:
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        super().__init__(self._channel, api_key)
+
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> pb.GenerateResponse:
+        response: pb.GenerateResponse = self._call("Generate", _request(prompt, options), timeout)
+        return response
+
+    def stream(
+        self, prompt: Prompt | Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Closing the generator cancels the request."""
+        call = self._call("GenerateStream", _request(prompt, options), timeout)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
+        info: pb.ModelInfo = self._call("GetModelInfo", pb.ModelInfoRequest(), timeout)
+        return info
+
+    def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
+        return list(self._call("Tokenize", pb.Prompt(**_input(prompt)), timeout).ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        return str(self._call("Detokenize", pb.TokenIds(ids=token_ids), timeout).text)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Calls):
+    """`Client`, for asyncio. Make it inside the event loop that uses it."""
+
+    def __init__(self, address: str = "127.0.0.1:9000", *, api_key: str | None = None) -> None:
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        super().__init__(self._channel, api_key)
+
+    async def generate(
+        self, prompt: Prompt | Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> pb.GenerateResponse:
+        response: pb.GenerateResponse = await self._call("Generate", _request(prompt, options), timeout)
+        return response
+
+    async def stream(
+        self, prompt: Prompt | Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        call = self._call("GenerateStream", _request(prompt, options), timeout)
+        try:
+            async for response in call:
+                yield response
+        finally:
+            call.cancel()
+
+    async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
+        info: pb.ModelInfo = await self._call("GetModelInfo", pb.ModelInfoRequest(), timeout)
+        return info
+
+    async def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
+        return list((await self._call("Tokenize", pb.Prompt(**_input(prompt)), timeout)).ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        return str((await self._call("Detokenize", pb.TokenIds(ids=token_ids), timeout)).text)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
