@@ -5,9 +5,7 @@ http_options:
   port: &port 8000
 grpc_options:
   port: &grpc_port 9000
-  grpc_servicer_functions:
-    - erne_proto.inference_pb2_grpc.add_InferenceServicer_to_server
-    - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
+  grpc_servicer_functions: [erne_cluster.services.add_services]
 logging_config:
   enable_access_log: false
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import ray
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from erne_cluster.deployments.autoscaling import scaling_options
 from erne_cluster.deployments.drafter import Drafter, NamedReplicaRouter
@@ -12,10 +14,6 @@ from erne_cluster.deployments.ranks import UNMASKED_GPUS
 from erne_cluster.deployments.verifier import Verifier
 from erne_cluster.settings import Settings
 
-GRPC_SERVICERS = [
-    "erne_proto.inference_pb2_grpc.add_InferenceServicer_to_server",
-    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
-]
 _HEALTH_FAILURES = 3  # Serve replaces a replica after so many failed checks in a row
 
 
@@ -63,4 +61,9 @@ def build_application(settings: Settings) -> serve.Application:
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config."""
-    return build_application(Settings.parse(args))
+    settings = Settings.parse(args)
+    if client := _get_global_client(raise_if_no_controller_running=False) if ray.is_initialized() else None:
+        details = client.get_serve_details()
+        http, grpc = details["http_options"], details["grpc_options"]
+        settings.check_listening({"host": http["host"], "port": http["port"], "grpc_port": grpc["port"]})
+    return build_application(settings)

@@ -67,7 +67,7 @@ def read_serve_config(path: Path) -> dict[str, Any]:
     from pydantic import ValidationError
     from ray.serve import schema
 
-    from erne_cluster.app import GRPC_SERVICERS
+    from erne_cluster.services import ADD_SERVICES
     from erne_cluster.settings import Settings
     from erne_cluster.validation import explain
 
@@ -89,10 +89,8 @@ def read_serve_config(path: Path) -> dict[str, Any]:
     ours = [application for application in parsed.applications if application.import_path == IMPORT_PATH]
     if len(ours) != 1:
         raise ConfigError(f"{path} must have one application with import_path: {IMPORT_PATH}")
-    if missing := [
-        name for name in GRPC_SERVICERS if name not in parsed.grpc_options.grpc_servicer_functions
-    ]:
-        raise ConfigError(f"{path}: grpc_options.grpc_servicer_functions lacks {missing[0]}")
+    if ADD_SERVICES not in parsed.grpc_options.grpc_servicer_functions:
+        raise ConfigError(f"{path}: grpc_options.grpc_servicer_functions lacks {ADD_SERVICES}")
     listening = {
         "host": parsed.http_options.host,
         "port": parsed.http_options.port,

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from erne_cluster.preflight import check_weights
+from erne_cluster.preflight import download
 from erne_cluster.settings import Settings
 from erne_workers.errors import ConfigError, ErneError
 
@@ -27,8 +27,9 @@ _RAY_ENVIRONMENT = {
 _RAY_TUNING = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",  # halves the cost of a streamed message
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_BACKEND_LOG_LEVEL": "warning",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -119,19 +120,21 @@ def serve_locally(settings: Settings, on_ready: Callable[[Settings], None]) -> N
     check_port(settings.host, settings.port, "--port")
     check_port("0.0.0.0", settings.grpc_port, "--grpc-port")
     settings = place_on_gpus(settings, torch.cuda.device_count())
-    check_weights(settings)
+    download(settings)
 
     with _private_ray(settings):
         from ray import serve
 
-        from erne_cluster.app import GRPC_SERVICERS, build_application
+        from erne_cluster.app import build_application
+        from erne_cluster.services import ADD_SERVICES
 
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         interrupted = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: interrupted.set())
         serve.start(
             http_options={"host": settings.host, "port": settings.port},
-            grpc_options={"port": settings.grpc_port, "grpc_servicer_functions": GRPC_SERVICERS},
+            grpc_options={"port": settings.grpc_port, "grpc_servicer_functions": [ADD_SERVICES]},
             logging_config={"log_level": "WARNING", "enable_access_log": False},
         )
         target = serve.RunTarget(

@@ -10,6 +10,9 @@ from erne_workers.models.tokenizer import read_chat_template
 from erne_workers.runtime.device import Backend
 from erne_workers.runtime.group import RankGroup
 
+_TOKENIZERS = "tokenizer.json", "tokenizer.model", "vocab.json"
+_OTHER_FILES = "tokenizer_config.json", "chat_template.jinja", "generation_config.json"
+
 
 def check_sizes(settings: Settings) -> Target:
     """Reads the configs and the head, but none of the model's weights."""
@@ -23,9 +26,10 @@ def check_sizes(settings: Settings) -> Target:
     return target
 
 
-def check_weights(settings: Settings) -> None:
-    """Downloads what is missing."""
-    checkpoint = settings.engine().checkpoint
-    check_sizes(settings).check(checkpoint)
-    if not any([checkpoint.find(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")]):
-        raise ConfigError(f"{settings.model} has no tokenizer files")
+def download(settings: Settings) -> None:
+    """Fetch whatever of the model is missing, and check the names and shapes of its tensors."""
+    target, checkpoint = check_sizes(settings), settings.engine().checkpoint
+    target.check(checkpoint)
+    found = {name for name in _TOKENIZERS + _OTHER_FILES if checkpoint.find(name)}
+    if found.isdisjoint(_TOKENIZERS):
+        raise ConfigError(f"{settings.model} has no tokenizer: none of {', '.join(_TOKENIZERS)}")

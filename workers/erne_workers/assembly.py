@@ -13,6 +13,7 @@ from erne_workers.kv.pages import PagePool
 from erne_workers.models.head import FeatureEncoder
 from erne_workers.models.target import Target
 from erne_workers.runtime.device import Backend, choose_backend
+from erne_workers.runtime.graphs import CudaGraphs, GraphedRunner, Graphs
 from erne_workers.runtime.group import RankGroup
 from erne_workers.runtime.memory import RankMemory, free_memory, kv_pages
 from erne_workers.runtime.runner import Runner
@@ -34,6 +35,10 @@ def target_backend(config: EngineConfig) -> Backend:
     return choose_backend(config.device, config.dtype, config.target.sizes.head_dim, config.threads)
 
 
+def graphs_for(config: EngineConfig, backend: Backend) -> Graphs | None:
+    return CudaGraphs() if backend.kernels.capturable and not config.eager else None
+
+
 def build_runner(
     config: EngineConfig, backend: Backend, group: RankGroup, encoder: FeatureEncoder | None = None
 ) -> Runner:
@@ -44,7 +49,16 @@ def build_runner(
     if group.rank == 0 and encoder is None and config.head_checkpoint:
         encoder = config.head_checkpoint.load_encoder(backend)
     memory = RankMemory.of(config.target, backend.dtype, group.rank, group.size, positions)
-    pages = group.min(kv_pages(config, memory, free_memory(backend.device, config.memory_fraction)))
+    pages = group.min(
+        kv_pages(
+            config.kv_tokens,
+            config.context_length,
+            memory,
+            free_memory(backend.device, config.memory_fraction),
+        )
+    )
+    if graphs := graphs_for(config, backend):
+        return GraphedRunner(target, pages, encoder, graphs, config.max_sequences)
     return Runner(target, pages, encoder)
 
 
@@ -53,7 +67,11 @@ def build_drafter(config: EngineConfig, max_sequences: int | None = None) -> Dra
         raise ConfigError(f"no head is bundled for {config.model}: name one with --head, or run `erne train`")
     backend = choose_backend(config.device, config.dtype, head.config.sizes.head_dim, config.threads)
     drafter = Drafter(
-        head.load_head(backend), backend, max_sequences or config.max_sequences, config.context_length
+        head.load_head(backend),
+        backend,
+        max_sequences or config.max_sequences,
+        config.context_length,
+        graphs_for(config, backend),
     )
     drafter.measure_costs()
     return drafter

@@ -46,7 +46,10 @@ class EngineConfig:
 
     @property
     def context_length(self) -> int:
-        positions = self.target.sizes.max_positions
+        return self.context_length_of(self.target)
+
+    def context_length_of(self, target: TargetConfig) -> int:
+        positions = target.sizes.max_positions
         if self.max_model_len and self.max_model_len > positions:
             raise ConfigError(
                 f"max_model_len is {self.max_model_len}, but {self.model} has {positions} positions"

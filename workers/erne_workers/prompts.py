@@ -9,6 +9,8 @@ from erne_workers.errors import ConfigError
 
 Chat = list[dict[str, str]]
 
+BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.txt")  # for measuring; never trained on
+
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 _FORMS = 'expected an object with "messages", "conversations", "turns" or "prompt"'
 

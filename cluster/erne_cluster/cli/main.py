@@ -137,9 +137,11 @@ def bench(
         list[str] | None, Option(help="Such as off,chain:3,auto.", show_default="off,auto")
     ] = None,
     requests: Annotated[
-        int | None, Option(help="For each row.", show_default="twice the streams, at least 8")
+        int | None, Option(min=1, help="For each row.", show_default="twice the streams, at least 8")
     ] = None,
-    rounds: Annotated[int, Option(help="Split each row's requests, and take the settings in turn.")] = 1,
+    rounds: Annotated[
+        int, Option(min=1, help="Split each row's requests, and take the settings in turn.")
+    ] = 1,
     max_tokens: int = 128,
     temperature: float = 0.0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Make every answer max-tokens long.")] = False,

@@ -10,6 +10,7 @@ from erne_cluster.api.rpc import InferenceMethods
 from erne_cluster.api.service import Service
 from erne_cluster.deployments.directory import PERIOD, Directory
 from erne_cluster.router.router import Router
+from erne_cluster.services import quieten_refusals
 from erne_cluster.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 class Ingress(InferenceMethods):
     def __init__(self, settings: Settings, *_deployed_with_it: object) -> None:
+        quieten_refusals()
         self._directory = Directory()
         self.service = Service(settings, Router(settings, self._directory.secret))
         self._ticking = asyncio.get_running_loop().create_task(self._tick())

@@ -1,6 +1,7 @@
 """The ranks of a verifier. Rank 0 is the Serve replica; the others are its child actors."""
 
 import os
+import socket
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from erne_workers.runtime.runner import Runner
 
 # NCCL goes peer to peer only between GPUs that it can see, so Ray must not hide the other ranks' GPUs.
 UNMASKED_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+_LOOPBACK = "127.0.0.1"  # the ranks share a node, and torch.distributed has no authentication
 
 
 def device_index(gpu_id: str, visible: str | None) -> int:
@@ -42,28 +44,37 @@ class _Follower:
     def pid(self) -> int:
         return os.getpid()
 
-    def follow(self, settings: Settings, rank: int, host: str, port: int) -> None:
+    def follow(self, settings: Settings, rank: int, port: int) -> None:
         config = rank_config(settings)
         backend = target_backend(config)
-        store = dist.TCPStore(host, port, timeout=LOAD_TIMEOUT)
+        store = dist.TCPStore(_LOOPBACK, port, timeout=LOAD_TIMEOUT)
         build_runner(config, backend, RankGroup.join(store, rank, settings.tp, backend.device)).follow()
 
 
 class Ranks:
     """Ray only starts the followers and asks if they live. Steps reach them through torch.distributed."""
 
-    def __init__(self, settings: Settings, host: str) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._followers: list[Any] = []
         self._following: list[Any] = []
         if settings.tp > 1:
-            self._store = dist.TCPStore(host, 0, is_master=True, timeout=LOAD_TIMEOUT, wait_for_workers=False)
+            listener = socket.create_server((_LOOPBACK, 0))
+            port = listener.getsockname()[1]
+            self._store = dist.TCPStore(
+                _LOOPBACK,
+                port,
+                is_master=True,
+                timeout=LOAD_TIMEOUT,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
         for rank in range(1, settings.tp):
             bundle = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), rank)
             options = settings.verifiers.actor_options | {"scheduling_strategy": bundle, "max_concurrency": 2}
             follower: Any = ray.remote(_Follower).options(**options).remote()
             self._followers.append(follower)
-            self._following.append(follower.follow.remote(settings, rank, host, self._store.port))
+            self._following.append(follower.follow.remote(settings, rank, self._store.port))
         self.pids: list[int] = [
             os.getpid(),
             *ray.get([follower.pid.remote() for follower in self._followers]),

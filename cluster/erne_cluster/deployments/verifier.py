@@ -25,7 +25,7 @@ class Verifier:
         self._settings, self._drafters, self._directory = settings, drafters, Directory()
         self._links: dict[str, RemoteLink] = {}
         host, config = ray.util.get_node_ip_address(), rank_config(settings)
-        self._ranks = Ranks(settings, host)
+        self._ranks = Ranks(settings)
         links = (lambda: self._links.values()) if drafters else colocated_links(config)
         runner = self._ranks.build_runner(config)
         engine = build_engine(

@@ -1,6 +1,7 @@
 """Attention in plain PyTorch: gather the pages, spell out the mask."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +32,7 @@ def pad_groups(batch: AttentionBatch) -> list[PaddedGroup]:
     starts = batch.query_start.tolist()
     reach = (batch.prefix + MAX_NODES * (batch.ancestors != 0)).tolist()
     by_size: dict[tuple[int, int], list[int]] = {}
-    for sequence, (start, end) in enumerate(zip(starts, starts[1:])):
+    for sequence, (start, end) in enumerate(pairwise(starts)):
         if end > start:
             size = ((end - start).bit_length() // 2, reach[end - 1].bit_length())
             by_size.setdefault(size, []).append(sequence)

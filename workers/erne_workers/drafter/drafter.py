@@ -10,9 +10,11 @@ from torch import Tensor
 
 from erne_workers.attention.batch import PAGE_SIZE
 from erne_workers.drafter.expansion import Expander, Roots
+from erne_workers.drafter.graphed import GraphedExpander
 from erne_workers.drafter.windows import Window, Windows, ring_pages
 from erne_workers.models.head import Head, HeadConfig
 from erne_workers.runtime.device import Backend
+from erne_workers.runtime.graphs import Graphs
 from erne_workers.sampling.noise import noise_key
 from erne_workers.transport.messages import Draft, DraftCosts, DraftReply, DraftRequest, Update
 from erne_workers.tree import MAX_NODES, Tree, TreeShape
@@ -39,13 +41,21 @@ class _Job:
 
 
 class Drafter:
-    def __init__(self, head: Head, backend: Backend, max_sequences: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        head: Head,
+        backend: Backend,
+        max_sequences: int,
+        max_model_len: int,
+        graphs: Graphs | None = None,
+    ) -> None:
         self.head, self.backend = head, backend
         self.windows = Windows(max_sequences, head.config.window)
         self.costs = DraftCosts()
         self.cache = backend.zeros(*cache_shape(head.config, max_sequences))
         self.rope = head.config.sizes.rope_table(max_model_len + MAX_NODES).to(backend.device)
-        self.expander = Expander(head, backend, self.cache, self.rope)
+        parts = head, backend, self.cache, self.rope
+        self.expander = GraphedExpander(*parts, graphs) if graphs else Expander(*parts)
 
     @torch.inference_mode()
     def draft(self, requests: Sequence[DraftRequest]) -> list[DraftReply]:

@@ -23,6 +23,7 @@ class Kernels:
     """
 
     name = "reference"
+    capturable = False  # whether a CUDA graph can hold these kernels
 
     def __init__(self) -> None:
         self._padded: tuple[AttentionBatch, list[reference.PaddedGroup]] | None = None

@@ -78,6 +78,13 @@ def choose_backend(device_name: str, dtype_name: str, head_dim: int, threads: in
     dtype = choose_dtype(dtype_name, device)
     keep_freed_memory(up_to=128 << 20)
     threads = threads or min(available_cores(), 16)
+    if device.type == "cuda":
+        try:
+            from erne_workers.kernels.gpu.backend import TritonKernels
+
+            return Backend(device, dtype, TritonKernels())
+        except ImportError as error:
+            logger.warning("Using the slower reference kernels, without CUDA graphs: %s", error)
     if device.type == "cpu" and dtype == torch.bfloat16 and head_dim in HEAD_DIMS:
         try:
             kernels = CpuKernels(threads)

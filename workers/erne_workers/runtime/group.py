@@ -1,5 +1,7 @@
 """The ranks of one verifier replica. One device is a group of one."""
 
+import os
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -23,6 +25,7 @@ class RankGroup:
 
     @staticmethod
     def join(store: dist.Store, rank: int, size: int, device: torch.device) -> "RankGroup":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")  # one node
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=LOAD_TIMEOUT)
         return RankGroup(rank, size, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))

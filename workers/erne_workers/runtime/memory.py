@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from erne_workers.attention.batch import PAGE_SIZE, pages_for
-from erne_workers.config import EngineConfig
 from erne_workers.errors import ConfigError
 from erne_workers.models.config import Shard, TargetConfig
 from erne_workers.models.head import HeadConfig
@@ -49,21 +48,19 @@ def encoder_bytes(head: HeadConfig, dtype: torch.dtype) -> int:
     return head.eagle3 * inputs * (head.feature_width + head.fc_norm + head.norm_before_fc) * dtype.itemsize
 
 
-def kv_pages(config: EngineConfig, memory: RankMemory, free: float | None) -> int:
+def kv_pages(kv_tokens: int | None, context_length: int, memory: RankMemory, free: float | None) -> int:
     """`free` is what a GPU has left for the cache and for working in; None on a CPU."""
-    needed = pages_for(config.context_length)
-    if config.kv_tokens:
-        pages = pages_for(config.kv_tokens)
+    needed = pages_for(context_length)
+    if kv_tokens:
+        pages = pages_for(kv_tokens)
     else:
         pages = max(needed, CPU_KV_BYTES // memory.page) if free is None else memory.pages_in(free)
     if free is not None and pages > memory.pages_in(free):
-        raise ConfigError(
-            f"kv_tokens is {config.kv_tokens}, but only {memory.pages_in(free) * PAGE_SIZE} fit"
-        )
+        raise ConfigError(f"kv_tokens is {kv_tokens}, but only {memory.pages_in(free) * PAGE_SIZE} fit")
     if pages < needed:
         raise ConfigError(
             f"the KV cache holds {pages * PAGE_SIZE} tokens, fewer than max_model_len "
-            f"({config.context_length}): lower that, or raise tp or kv_tokens"
+            f"({context_length}): lower that, or raise tp or kv_tokens"
         )
     return pages
 

@@ -34,14 +34,18 @@ class PlanSizes:
     max_queries: int
 
     @property
+    def words(self) -> int:
+        return _HEADER + sum(self.sections.values())
+
+    @property
     def sections(self) -> dict[str, int]:
         per_token = ("tokens", "positions", "slots", "first", "prefix", "ancestors")
         return dict.fromkeys(per_token, self.tokens) | {
             "query_start": self.sequences + 1,
-            "page_table": self.sequences * self.table_width,
             "logit_rows": self.logits,
             "move_from": self.moves,
             "move_to": self.moves,
+            "page_table": self.sequences * self.table_width,
         }
 
 
@@ -101,21 +105,20 @@ class StepPlan:
         counts = [len(span.tokens) for span in spans]
         words = [len(tokens), len(spans), width, len(logit_rows), len(moves), max(counts)]
         words += [*tokens, *positions, *slots, *[0] * len(tokens), *prefix, *ancestors]
-        words += [0, *accumulate(counts), *table, *logit_rows, *(m[end] for end in (0, 1) for m in moves)]
+        words += [0, *accumulate(counts), *logit_rows, *(m[end] for end in (0, 1) for m in moves), *table]
         return StepPlan(np.array(words, dtype=np.uint64).view(np.int64))  # a mask may use the sign bit
 
     def padded(self, sizes: PlanSizes, scratch_slot: int) -> "StepPlan":
-        """The same step at larger sizes. Padding belongs to no sequence, and writes to the scratch slot."""
+        """The same step with more tokens, sequences, logits and moves.
+
+        The padding belongs to no sequence, and writes to the scratch slot.
+        """
         own = self.sizes
         sections = np.split(self.words[_HEADER:], list(accumulate(own.sections.values()))[:-1])
         filler = dict.fromkeys(("slots", "move_from", "move_to"), scratch_slot) | {"query_start": own.tokens}
         words = [np.array(astuple(sizes))]
         for section, (name, length) in zip(sections, sizes.sections.items()):
             grown = np.full(length, filler.get(name, 0))
-            if name == "page_table":
-                table = grown.reshape(sizes.sequences, -1)
-                table[: own.sequences, : own.table_width] = section.reshape(own.sequences, -1)
-            else:
-                grown[: len(section)] = section
+            grown[: len(section)] = section
             words.append(grown)
         return StepPlan(np.concatenate(words))

@@ -13,15 +13,17 @@ the stock market, evolution, theatre, chemistry, a new product, farming, space t
 social media, magnetism, libraries, the ocean, city planning, a customer complaint, statistics, winter,
 leadership, mountains, video games, memory, China, India, Brazil, Africa, medicine, databases, philosophy
 """
-_FILLERS = {
-    "topic": [topic.strip() for topic in _TOPICS.split(",")],
-    "name": "Ana Ben Chloe David Emma Farid Grace Hugo Ines Jack Kim Leo Maria Noah Olivia Sam Tom".split(),
-    "things": "apples books marbles tickets cookies pencils eggs stamps chairs bottles cards plants".split(),
-    "language": ["Python"] * 6 + ["JavaScript", "C++", "Java", "SQL", "Bash"],
-    "data": "list string dictionary number matrix tree file array sentence graph".split(),
-    "verb": "count find sort merge reverse check remove parse sum convert filter split compute".split(),
-    "role": "teacher doctor pirate detective chef historian coach engineer poet lawyer guide scientist".split(),
-    "piece": "story poem letter email speech essay review dialogue summary article outline advert".split(),
+_WORDS = {
+    "name": "Ana Ben Chloe David Emma Farid Grace Hugo Ines Jack Kim Leo Maria Noah Olivia Sam Tom",
+    "things": "apples books marbles tickets cookies pencils eggs stamps chairs bottles cards plants",
+    "language": "Python " * 6 + "JavaScript C++ Java SQL Bash",
+    "data": "list string dictionary number matrix tree file array sentence graph",
+    "verb": "count find sort merge reverse check remove parse sum convert filter split compute",
+    "role": "teacher doctor pirate detective chef historian coach engineer poet lawyer guide scientist",
+    "piece": "story poem letter email speech essay review dialogue summary article outline advert",
+}
+_FILLERS = {"topic": [topic.strip() for topic in _TOPICS.split(",")]} | {
+    name: words.split() for name, words in _WORDS.items()
 }
 _KNOWLEDGE = [
     *("What", "How", "Why", "Can you", "I'm", "I need", "I have", "Which", "Is it", "My", "Please", "When"),

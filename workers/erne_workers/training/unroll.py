@@ -62,7 +62,7 @@ def _attend(
 ) -> Tensor:
     """In float32. queries: [B, A, heads, dim]; keys, values: [B, kv_heads, L, dim] -> [B, A, heads * dim].
 
-    `later` has each query's own key and value from the steps after the first, as [B, kv_heads, A or more, 1, dim].
+    `later` has each query's own key and value from the later steps, as [B, kv_heads, A or more, 1, dim].
     """
     count, entries = queries.shape[1], keys.shape[2]
     with torch.autocast(queries.device.type, enabled=False):
@@ -133,7 +133,8 @@ class Student(nn.Module):
         """Cross-entropy against the target's distribution over the draft vocabulary."""
         first = int(batch.slots.min())
         with torch.no_grad():  # lm_head is the target's own rows
-            teacher = self.head.lm_head.forward(batch.states[:, first:, len(self.tap_scale) :]).softmax(-1)
+            final = batch.states[:, first:, len(self.tap_scale) :].contiguous()
+            teacher = self.head.lm_head.forward(final).softmax(-1)
         loss = torch.zeros((), device=teacher.device)
         for step, logits in enumerate(self.unroll(batch, steps, THINNING)):
             read_at = batch.slots[:, : logits.shape[1]] + 1 + step

@@ -117,7 +117,7 @@ class Speculator:
         return _Round(sequences, tickets, shapes, bool(probe) and len(shapes) == 1)
 
     def _probe(self, sequences: list[Sequence], costs: Costs) -> dict[Sequence, TreeShape]:
-        """Now and then one sequence drafts at full size, whatever the policy says. This is the way back up."""
+        """Now and then one sequence drafts at full size, whatever the policy says: the way back up."""
         limits, depth = self.limits, min(self.ceiling, self.limits.max_depth)
         if self.choice.depth >= depth or self._clock() < self._next_probe:
             return {}

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+PYTEST := scripts/offline .venv/bin/python -m pytest
+
+.PHONY: serve test lint test-kernels test-cluster soak stubs model
+
+serve: .venv/.installed
+	.venv/bin/erne serve $(ARGS)
+
+test: lint model
+	$(PYTEST) -m "not kernels and not cluster and not soak" $(ARGS)
+
+lint: .venv/.installed-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	scripts/stubs --check
+
+test-kernels: .venv/.installed-dev
+	TRITON_INTERPRET=1 .venv/bin/python -m pytest tests/kernels $(ARGS)
+
+test-cluster: model
+	$(PYTEST) -m cluster $(ARGS)
+
+soak: model
+	$(PYTEST) -m soak -s $(ARGS)
+
+stubs: .venv/.installed-dev
+	scripts/stubs
+
+# The tests run without a network.
+model: .venv/.installed-dev
+	.venv/bin/python -c "from erne_cluster import preflight; preflight.download(preflight.Settings())"
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/.installed

@@ -1,0 +1,53 @@
+# From the root of the repository:  cluster/secrets && ray up cluster/aws.yaml
+# See docs/deployment.md. This file passes Ray's validation, but has not been run against AWS.
+cluster_name: erne
+max_workers: 4
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-east-2
+  availability_zone: us-east-2a  # one zone: every step makes a round trip to the drafter
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+head_node_type: router
+available_node_types:
+  router:
+    resources: {CPU: 8, erne_router: 1}
+    node_config:
+      InstanceType: m7i.2xlarge
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+  verifier:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 192, GPU: 8, erne_verifier: 8}
+    node_config:
+      InstanceType: p5.48xlarge  # 8 H100s of 80 GB
+      ImageId: *image
+      BlockDeviceMappings:  # the 70B's weights take 141 GB
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3, Iops: 8000, Throughput: 1000}}
+  drafter:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 16, GPU: 1, erne_drafter: 1}
+    node_config:
+      InstanceType: p5.4xlarge  # 1 H100
+      ImageId: *image
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+
+file_mounts:
+  ~/erne: .
+  ~/.erne-secrets: ~/.config/erne/secrets  # written by cluster/secrets
+rsync_exclude: [.venv, .git]
+rsync_filter: [.gitignore]
+
+setup_commands: [bash ~/erne/cluster/node install]
+head_setup_commands: [~/erne-venv/bin/pip install --quiet boto3]
+worker_setup_commands: []
+head_start_ray_commands: [bash ~/erne/cluster/node head]
+worker_start_ray_commands: [bash ~/erne/cluster/node worker]

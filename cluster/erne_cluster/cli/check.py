@@ -1,0 +1,110 @@
+"""`erne check`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from erne_cluster.cluster_file import check_fit
+from erne_cluster.config_file import read_serve_config
+from erne_cluster.memory_plan import MemoryPlan, plan_memory
+from erne_cluster.preflight import check_sizes, download
+from erne_cluster.settings import Settings
+from erne_workers.errors import ConfigError
+from erne_workers.heads.trial import POOR_FIRST_POSITION, try_head
+from erne_workers.models import published
+from erne_workers.runtime.memory import GIB
+
+console = Console(highlight=False, markup=False, soft_wrap=True)
+
+
+def _size(count: float) -> str:
+    unit, name = next(
+        (u, n) for u, n in ((GIB, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")) if count >= u or n == "KiB"
+    )
+    return f"{count / unit:.1f} {name}"
+
+
+def _print_plan(plan: MemoryPlan, settings: Settings) -> None:
+    table = Table("Rank", "Weights", "KV cache", "Total", box=box.SIMPLE_HEAD)
+    for rank, memory in enumerate(plan.ranks):
+        weights, cache = (
+            memory.weights + memory.rope + plan.encoder * (rank == 0),
+            memory.page * (plan.pages + 1),
+        )
+        table.add_row(str(rank), _size(weights), _size(cache), _size(weights + cache))
+    console.print(table)
+    console.print(f"KV capacity: {plan.kv_tokens:,} tokens for each verifier.")
+    if plan.feature:
+        console.print(
+            f"Features: {_size(plan.feature * plan.kv_tokens)} of host memory beside rank 0.\n"
+            f"Drafter ({settings.drafter}): {_size(plan.drafter_weights)} of weights, "
+            f"{_size(plan.drafter_cache)} of cache.\n"
+            f"On the wire, for each sequence and step: {_size(plan.feature)} a new token up, "
+            f"about {plan.tree} bytes down. Priming a whole window: {_size(plan.feature * plan.window)}."
+        )
+
+
+def _check_config(settings: Settings, offline: bool, gpu_bytes: float) -> None:
+    config = settings.engine()
+    if not offline:
+        check_sizes(settings)
+        head = config.head_checkpoint.config if config.head_checkpoint else None
+        _print_plan(plan_memory(settings, config.target, head, gpu_bytes), settings)
+    elif settings.model in published.TARGETS and config.head_source in (None, *published.HEADS):
+        target, head = published.TARGETS[settings.model], published.HEADS.get(config.head_source or "")
+        if head and head.target is not target:
+            raise ConfigError(f"head {config.head_source} is not for {settings.model}")
+        console.print("From the published sizes of this model and head:")
+        _print_plan(plan_memory(settings, target, head, gpu_bytes), settings)
+    else:
+        console.print("The model was not opened; leave out --offline for its memory plan.")
+
+
+def _check_head(settings: Settings) -> None:
+    download(settings)
+    config = replace(settings.engine(), max_sequences=8)
+    if config.head_checkpoint is None:
+        return
+    head = config.head_checkpoint.config
+    console.print(
+        f"{'EAGLE-3' if head.eagle3 else 'EAGLE-1/2'} head: {head.sizes.hidden} wide, "
+        f"taps {list(head.taps)}, RoPE theta {head.sizes.rope['rope_theta']:g}, "
+        f"{head.draft_vocab_size:,} draft tokens, window {head.window}."
+    )
+    if settings.tp > 1:
+        console.print("The trial of the head needs the model on one device; on a server, use `erne bench`.")
+        return
+    shares = try_head(config, settings.chat_template)
+    console.print(
+        f"Greedy chains accepted down to position 1, 2, 3: {', '.join(f'{s:.0%}' for s in shares)}."
+    )
+    if shares[0] < POOR_FIRST_POSITION:
+        console.print(
+            "Warning: this head hardly ever matches, so it will not speed anything up. Is it for this model? "
+            "If so, try --set taps=A,B,C or --set head_rope_theta=N.",
+            style="yellow",
+        )
+
+
+def run(subject: str, args: dict[str, Any], offline: bool, cluster: Path | None, gpu_memory: float) -> None:
+    is_config = subject.lower().endswith((".yaml", ".yml")) or Path(subject).is_file()
+    base = read_serve_config(Path(subject)) if is_config else {"model": subject}
+    nested = {
+        key: base[key] | value
+        for key, value in args.items()
+        if isinstance(base.get(key), dict) and isinstance(value, dict)
+    }
+    settings = Settings.parse(base | args | nested)
+    if cluster:
+        check_fit(settings, cluster)
+    console.print(
+        f"{settings.name}: tp {settings.tp}, dtype {settings.dtype}, speculation {settings.speculation}."
+    )
+    _check_config(settings, offline, gpu_memory * GIB)
+    if not is_config and not offline:
+        _check_head(settings)
+    console.print("OK")

@@ -1,0 +1,39 @@
+"""Checks that a Serve config's bundles fit the nodes of a `ray up` file."""
+
+from pathlib import Path
+from typing import Any
+
+from erne_cluster.config_file import read_yaml
+from erne_cluster.settings import Pool, Settings
+from erne_workers.errors import ConfigError
+
+
+def _replicas_that_fit(pool: Pool, processes: int, node_types: dict[str, Any]) -> int:
+    """A replica's processes share one node."""
+    total = 0
+    for node in node_types.values():
+        offered = node.get("resources") or {}
+        each = min(offered.get(name, 0) // (amount * processes) for name, amount in pool.bundle.items())
+        total += int(each) * max(
+            node.get("max_workers", 0), node.get("min_workers", 0), node.get("is_head", 0)
+        )
+    return total
+
+
+def check_fit(settings: Settings, path: Path) -> None:
+    cluster = read_yaml(path)
+    if not (node_types := cluster.get("available_node_types")):
+        raise ConfigError(f"{path} declares no node types, so there is nothing to fit the config to")
+    node_types[cluster.get("head_node_type", next(iter(node_types)))]["is_head"] = 1
+    roles = {"verifiers": (settings.verifiers, settings.tp)}
+    if settings.has_remote_drafters:
+        roles["drafters"] = settings.drafters, 1
+    for role, (pool, processes) in roles.items():
+        if (room := _replicas_that_fit(pool, processes, node_types)) < pool.max_replicas:
+            raise ConfigError(
+                f"{role}.max_replicas is {pool.max_replicas}, but the nodes of {path} hold {room}: "
+                f"each needs {processes} x {pool.bundle} on one node"
+            )
+    for name, amount in settings.router_resources.items():
+        if not any((node.get("resources") or {}).get(name, 0) >= amount for node in node_types.values()):
+            raise ConfigError(f"router_resources asks for {name}, which no node of {path} has")

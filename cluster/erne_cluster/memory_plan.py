@@ -1,0 +1,76 @@
+"""What a configuration needs of each device, and what it puts on the wire."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from erne_cluster.settings import Settings
+from erne_workers.attention.batch import PAGE_SIZE
+from erne_workers.drafter.drafter import cache_shape
+from erne_workers.errors import ConfigError
+from erne_workers.models.config import TargetConfig
+from erne_workers.models.head import HeadConfig, build_head
+from erne_workers.models.layers import weights_of
+from erne_workers.runtime.device import Backend, choose_dtype
+from erne_workers.runtime.memory import GIB, RankMemory, encoder_bytes, kv_pages
+from erne_workers.tree import MAX_NODES
+
+_NODE_BYTES = 8  # a draft's token, parent and score, as protobuf
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """In bytes."""
+
+    ranks: list[RankMemory]
+    pages: int
+    encoder: int = 0  # on rank 0
+    drafter_weights: int = 0
+    drafter_cache: int = 0
+    feature: int = 0  # one token's, in host memory and on the wire
+    window: int = 0
+    tree: int = 0
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.pages * PAGE_SIZE
+
+
+def plan_memory(
+    settings: Settings, target: TargetConfig, head: HeadConfig | None, gpu_bytes: float
+) -> MemoryPlan:
+    on_gpu = settings.verifiers.gpus > 0 and settings.device != "cpu"
+    dtype = choose_dtype(settings.dtype, torch.device("cuda" if on_gpu else "cpu"))
+    length = settings.engine().context_length_of(target)
+    ranks = [
+        RankMemory.of(target, dtype, rank, settings.tp, length + MAX_NODES) for rank in range(settings.tp)
+    ]
+    extras: dict[str, int] = {}
+    if head:
+        sequences = settings.drafter_sequences if settings.drafter == "remote" else settings.max_sequences
+        modules = weights_of(build_head(head, Backend(torch.device("meta"), dtype)))
+        extras = {
+            "encoder": encoder_bytes(head, dtype),
+            "drafter_weights": sum(module.weight.nbytes for module in modules),
+            "drafter_cache": math.prod(cache_shape(head, sequences)) * dtype.itemsize,
+            "feature": head.feature_width * dtype.itemsize,
+            "window": head.window,
+            "tree": settings.limits.max_nodes * _NODE_BYTES,
+        }
+    plan = MemoryPlan(ranks, 0, **extras)
+    beside_rank_0 = plan.encoder + (plan.drafter_weights + plan.drafter_cache) * (
+        settings.drafter == "colocated"
+    )
+
+    pages = []
+    for rank, memory in enumerate(ranks):
+        loaded = memory.weights + memory.rope + beside_rank_0 * (rank == 0)
+        usable = gpu_bytes * settings.memory_fraction
+        if on_gpu and loaded + memory.working > usable:
+            raise ConfigError(
+                f"rank {rank} needs {(loaded + memory.working) / GIB:.1f} GiB before any KV cache, "
+                f"but may use {usable / GIB:.1f} GiB of its GPU: raise tp"
+            )
+        pages.append(kv_pages(settings.kv_tokens, length, memory, usable - loaded if on_gpu else None))
+    return MemoryPlan(ranks, min(pages), **extras)

@@ -1,0 +1,64 @@
+# Set project_id. Then, from the root of the repository:  cluster/secrets && ray up cluster/gcp.yaml
+# See docs/deployment.md. This file passes Ray's validation, but has not been run against Google Cloud.
+cluster_name: erne
+max_workers: 4
+idle_timeout_minutes: 10
+
+provider:
+  type: gcp
+  project_id: YOUR-PROJECT
+  region: us-central1
+  availability_zone: us-central1-a
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+head_node_type: router
+available_node_types:
+  router:
+    resources: {CPU: 8, erne_router: 1}
+    node_config:
+      machineType: n2-standard-8
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 200
+            sourceImage: &image projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
+  verifier:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 208, GPU: 8, erne_verifier: 8}
+    node_config:
+      machineType: a3-highgpu-8g  # 8 H100s of 80 GB
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams: {diskSizeGb: 500, diskType: pd-ssd, sourceImage: *image}  # the 70B's weights take 141 GB
+      scheduling: {onHostMaintenance: TERMINATE}
+  drafter:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 12, GPU: 1, erne_drafter: 1}
+    node_config:
+      machineType: a2-ultragpu-1g  # 1 A100 of 80 GB
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams: {diskSizeGb: 200, sourceImage: *image}
+      scheduling: {onHostMaintenance: TERMINATE}
+
+file_mounts:
+  ~/erne: .
+  ~/.erne-secrets: ~/.config/erne/secrets  # written by cluster/secrets
+rsync_exclude: [.venv, .git]
+rsync_filter: [.gitignore]
+
+setup_commands: [bash ~/erne/cluster/node install]
+head_setup_commands: [~/erne-venv/bin/pip install --quiet google-api-python-client cryptography]
+worker_setup_commands: []
+head_start_ray_commands: [bash ~/erne/cluster/node head]
+worker_start_ray_commands: [bash ~/erne/cluster/node worker]

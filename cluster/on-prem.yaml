@@ -1,0 +1,28 @@
+# Set the addresses and the user. Then, from the root of the repository:
+#   cluster/secrets && ray up cluster/on-prem.yaml
+# The head runs the router and the drafters, and the workers run the verifiers. See docs/deployment.md.
+cluster_name: erne
+
+provider:
+  type: local
+  head_ip: HEAD-ADDRESS
+  worker_ips: [WORKER-ADDRESS]
+auth:
+  ssh_user: USER
+  ssh_private_key: ~/.ssh/id_ed25519  # Ray copies it to the head, which starts the workers
+
+file_mounts:
+  ~/erne: .
+  ~/.erne-secrets: ~/.config/erne/secrets  # written by cluster/secrets
+rsync_exclude: [.venv, .git]
+rsync_filter: [.gitignore]
+
+setup_commands: [bash ~/erne/cluster/node install]
+head_setup_commands: []
+worker_setup_commands: []
+head_start_ray_commands:
+  - >-
+    bash ~/erne/cluster/node head --resources='{"erne_router": 1, "erne_drafter": 8}'
+worker_start_ray_commands:
+  - >-
+    bash ~/erne/cluster/node worker --resources='{"erne_verifier": 8}'

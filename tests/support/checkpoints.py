@@ -1,0 +1,65 @@
+"""Checkpoints written for one test."""
+
+import json
+import shutil
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models
+
+from tests.support.engines import TINY, VOCAB
+
+TEMPLATE = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}<s>"
+
+
+def read_head(folder):
+    return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+
+def write_head(folder, config, tensors, pickled=False):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if pickled:
+        torch.save(tensors, folder / "pytorch_model.bin")
+    else:
+        save_file(
+            {name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors"
+        )
+    return folder
+
+
+def random_model(folder, family="Llama", **sizes):
+    torch.manual_seed(0)
+    defaults = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 50,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.2,
+    }
+    model = getattr(transformers, f"{family}ForCausalLM")(
+        getattr(transformers, f"{family}Config")(**defaults | sizes)
+    )
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # biases and norms start as zeros and ones, which would hide their absence
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=max(40_000, model.num_parameters()))
+    return folder
+
+
+def tiny_with_tokenizer(folder, template=TEMPLATE):
+    """One token for each ASCII character."""
+    shutil.copytree(TINY / "target", folder)
+    vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, "<end>": 3} | {chr(n): n for n in range(4, VOCAB)}
+    inner = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    inner.decoder = decoders.Fuse()
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, chat_template=template, **special
+    )
+    tokenizer.save_pretrained(folder)
+    return folder

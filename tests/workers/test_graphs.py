@@ -1,0 +1,91 @@
+"""The padded, fixed-buffer steps that CUDA graphs capture, run here without graphs."""
+
+import subprocess
+import sys
+
+import pytest
+
+from erne_workers import assembly
+from erne_workers.runtime.graphs import Graphs
+from tests.support.engines import (
+    Prophet,
+    accepted_length,
+    drafts_of,
+    engine_with,
+    mixed_requests,
+    tiny_engine,
+    tokens_of,
+    with_speculation,
+)
+
+REQUESTS = mixed_requests()
+
+
+class Counting(Graphs):
+    def __init__(self):
+        self.captures = self.replays = 0
+
+    def capture(self, work):
+        self.captures += 1
+        work()
+
+        def replay():
+            self.replays += 1
+            return work()
+
+        return replay
+
+
+class Failing(Graphs):
+    def capture(self, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def use(monkeypatch, graphs):
+    monkeypatch.setattr(assembly, "graphs_for", lambda *_: graphs)
+    return graphs
+
+
+def test_padded_steps_give_the_tokens_of_ragged_ones(monkeypatch):
+    plain = tokens_of(tiny_engine(None).generate(with_speculation(REQUESTS, "off")))
+    graphs = use(monkeypatch, Counting())
+    engine = engine_with([Prophet(REQUESTS, plain)])
+    events = engine.generate(with_speculation(REQUESTS, "tree:11"))
+    assert tokens_of(events) == plain and accepted_length(events) > 3
+    assert graphs.replays == engine.stats.steps
+
+
+@pytest.mark.parametrize("speculation", ["tree:9", "[[0],[1],[0,0],[1,1]]"])
+def test_padded_expansions_give_the_same_drafts(monkeypatch, speculation):
+    requests = with_speculation(REQUESTS, speculation)
+    expected = drafts_of(tiny_engine(), requests)
+    graphs = use(monkeypatch, Counting())
+    engine = tiny_engine()
+    graphs.replays = 0
+    assert drafts_of(engine, requests) == expected
+    assert graphs.replays > 1.8 * engine.stats.steps
+
+
+def test_the_policy_sees_the_buckets(monkeypatch):
+    from erne_workers.verifier.costs import measure_forward
+
+    use(monkeypatch, Graphs())
+    costs = measure_forward(tiny_engine(None).runner, 64)
+    assert costs.forward(17) == costs.forward(24) and costs.forward(257) == costs.forward(384)
+
+
+def test_a_failed_capture_falls_back_with_its_cause(monkeypatch, caplog):
+    requests = with_speculation(REQUESTS, "tree:8")
+    expected = tokens_of(tiny_engine().generate(requests))
+    use(monkeypatch, Failing())
+    events = tiny_engine().generate(requests)
+    assert tokens_of(events) == expected and accepted_length(events) > 1
+    assert caplog.text.count("not permitted when stream is capturing") == 2
+
+
+def test_the_selftest_passes_with_no_ray_grpc_or_pydantic():
+    hide = "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'pydantic', 'fastapi', 'msgspec', 'llguidance']))"
+    code = f"{hide}; import erne_workers.assembly, runpy; runpy.run_module('erne_workers.selftest', run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", code, "--small"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "draft graphs against eager" in result.stdout and "\n   256" in result.stdout

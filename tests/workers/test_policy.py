@@ -1,0 +1,173 @@
+"""The depth policy, without a model; then in the engine, with made-up costs."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from erne_workers.errors import ConfigError
+from erne_workers.transport.messages import DraftCosts
+from erne_workers.tree import Tree, TreeShape, parse_speculation
+from erne_workers.verifier.calibration import Calibration
+from erne_workers.verifier.policy import Choice, Costs, Limits, choose, depth_ceiling, share_nodes
+from tests.support.engines import (
+    Prophet,
+    engine_with,
+    mixed_requests,
+    tiny_engine,
+    tokens_of,
+    with_speculation,
+)
+
+CPU = Costs((1, 16, 128), (0.008, 0.010, 0.060), wire=5e-4, draft=DraftCosts(5e-4, 3e-5))
+CHAIN = Tree([0, 1, 2, 3, 4, 5, 6], [-1, 0, 1, 2, 3, 4, 5], [-0.5 * depth for depth in range(7)])
+
+
+def learnt(chance):
+    """A head that claims 0.6 at each level, and is right with `chance`."""
+    rng, calibration = random.Random(0), Calibration()
+    for _ in range(1500):
+        calibration.learn([(CHAIN, 6, [token * (rng.random() < chance) for token in range(1, 7)])])
+    return calibration
+
+
+def depth(streams, calibration, costs=CPU, limits=None, ceiling=6):
+    return choose(streams, 100, ceiling, costs, calibration.gives(), limits or Limits(), Choice()).depth
+
+
+def test_chances_follow_what_was_accepted_not_what_was_claimed():
+    assert learnt(0.85).chances(CHAIN)[:3] == pytest.approx([0.85, 0.72, 0.61], abs=0.05)
+    assert learnt(0.0).chances(CHAIN).max() < 0.01
+
+
+def test_depth_falls_with_load_to_zero():
+    calibration = learnt(0.6)
+    depths = [depth(streams, calibration) for streams in (1, 4, 16, 128)]
+    assert depths == sorted(depths, reverse=True) and depths[0] >= 3 and depths[-1] == 0
+
+
+def test_a_useless_head_or_a_slow_link_means_no_speculation():
+    assert depth(1, learnt(0.0)) == 0
+    assert depth(1, learnt(0.6), replace(CPU, wire=0.05)) == 0
+
+
+def test_limits_and_the_ceiling_bind():
+    good = learnt(0.95)
+    assert [depth(1, good), depth(1, good, ceiling=2), depth(1, good, limits=Limits(max_depth=3))] == [
+        6,
+        2,
+        3,
+    ]
+    limits = Limits(max_depth=4, deep_streams=8, plain_streams=200)
+    assert [depth_ceiling(streams, limits) for streams in (0, 8, 9, 17, 199, 200)] == [4, 4, 3, 2, 1, 0]
+
+
+def test_noisy_costs_do_not_make_it_oscillate():
+    rng, gives = random.Random(0), learnt(0.6).gives()
+    for streams in (1, 2, 4, 8, 12, 16, 24):
+        choice, depths = Choice(), []
+        for _ in range(40):
+            costs = replace(
+                CPU,
+                seconds=tuple(s * rng.uniform(0.99, 1.01) for s in CPU.seconds),
+                wire=rng.uniform(4e-4, 6e-4),
+            )
+            choice = choose(streams, 100, 6, costs, gives, Limits(), choice)
+            depths.append(choice.depth)
+        assert len(set(depths)) == 1
+
+
+def test_overlap_only_where_the_wait_is_worth_hiding():
+    gives = learnt(0.9).gives()
+    overlaps = [
+        choose(16, 100, 6, replace(CPU, wire=wire), gives, Limits(), Choice()).overlap
+        for wire in (2e-4, 0.012)
+    ]
+    assert overlaps == [False, True]
+
+
+def test_the_budget_goes_to_the_likeliest_drafts_and_is_the_best_one():
+    chances = [np.array([0.9, 0.8, 0.7, 0.1]), np.array([0.2, 0.1]), np.array([0.6, 0.05])]
+    costs = Costs((1, 100), (0.01, 0.109))
+
+    def rate(shares):
+        return (3 + sum(own[:n].sum() for own, n in zip(chances, shares))) / (
+            costs.forward(3 + sum(shares)) + 0.002
+        )
+
+    assert (
+        share_nodes(chances, 3, 0, 0, costs, 0.002) == list(max(np.ndindex(5, 3, 3), key=rate)) == [3, 0, 1]
+    )
+
+
+def test_nodes_are_free_up_to_a_buckets_edge():
+    buckets = Costs((1, 8, 8.5, 16), (0.010, 0.010, 0.015, 0.015))
+    assert share_nodes([np.full(15, 0.05)], 1, 0, 0, buckets, 0.0) == [7]
+
+
+def fixed_costs(engine, costs):
+    engine.speculator.costs.current = lambda: costs
+
+
+def test_the_engine_goes_down_to_zero_and_comes_back():
+    requests = mixed_requests(2, 200, speculation="auto")
+    plain = tokens_of(tiny_engine(None).generate(with_speculation(requests, "off")))
+    prophet = Prophet(requests, plain)
+    engine = engine_with([prophet], clock=lambda: 0.01 * engine.stats.steps)
+    fixed_costs(engine, CPU)
+
+    def drafting_share(honest):
+        prophet.honest = honest
+        for _ in range(3):
+            prophet.requests.clear()
+            steps = engine.stats.steps
+            assert tokens_of(engine.generate(requests)) == plain
+        return sum(bool(request.updates) for request in prophet.requests) / (engine.stats.steps - steps)
+
+    assert drafting_share(False) < 0.05
+    assert drafting_share(True) > 0.9
+
+
+def test_overlapping_halves_give_the_same_text():
+    requests = mixed_requests(16, 40, speculation="auto")
+    plain = tokens_of(tiny_engine(None).generate(with_speculation(requests, "off")))
+    engine = engine_with([Prophet(requests, plain)])
+    fixed_costs(engine, replace(CPU, wire=0.012))
+    for request in requests:
+        engine.add(request)
+    turns = [engine.step() for _ in range(4)]
+    halves = [{event.request_id for event in events} for events in turns[1:]]
+    assert len(halves[0]) == 8 and halves[0] == halves[2] and not halves[0] & halves[1]
+    engine.cancel(cancelled := halves[1].pop())  # while it is being drafted
+    while engine.sequences:
+        turns.append(engine.step())
+    for name in plain.keys() - {cancelled}:
+        assert [
+            token for events in turns for e in events if e.request_id == name for token in e.tokens
+        ] == plain[name]
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("chain:3", TreeShape(4, 3, 1)),
+        ("tree:8", TreeShape(8, 4, 4)),
+        (" Tree: 16 ", TreeShape(16, 5, 4)),
+        ("tree:48", TreeShape(48, 6, 10)),
+        ("tree:2", TreeShape(2, 1, 1)),
+        ("tree:20,top_k=2,levels=9", TreeShape(20, 9, 2)),
+        ("[[0, 0], [0], [1]]", TreeShape(4, 2, 2, ((0,), (1,), (0, 0)))),
+    ],
+)
+def test_settings(text, shape):
+    assert parse_speculation(text) == shape == parse_speculation(str(shape))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "on", "tree:65", "tree:1", "chain:0", "chain:64", "[[0,0]]", "[]", "[[99]]", "tree:48,levels=9"],
+)
+def test_bad_settings(text):
+    with pytest.raises(ConfigError, match="speculation"):
+        parse_speculation(text)

@@ -1,0 +1,126 @@
+"""Tensor parallelism, on real gloo groups."""
+
+import multiprocessing
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from erne_workers.assembly import build_engine, build_runner, target_backend
+from erne_workers.errors import ConfigError
+from erne_workers.models.config import Shard
+from erne_workers.models.published import LLAMA_70B
+from erne_workers.runtime.group import RankGroup
+from erne_workers.verifier.policy import Costs
+from tests.support.checkpoints import random_model
+from tests.support.engines import (
+    Prophet,
+    accepted_length,
+    mixed_requests,
+    tiny_config,
+    tiny_engine,
+    tokens_of,
+    with_speculation,
+)
+from tests.support.oracle import greedy
+
+REQUESTS = mixed_requests(6, 14, speculation="tree:10")
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload([__name__])
+
+
+def rank_main(rank, size, store, cases, results):
+    group = RankGroup.join(dist.FileStore(store, size), rank, size, torch.device("cpu"))
+    for model, plain in cases:
+        config = tiny_config(model=model)
+        runner = build_runner(config, target_backend(config), group)
+        if rank:
+            runner.follow()
+            continue
+        links = [Prophet(REQUESTS, plain)]
+        events = build_engine(config, runner, lambda links=links: links, costs=Costs()).generate(REQUESTS)
+        runner.dismiss()
+        results.put((tokens_of(events), accepted_length(events)))
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "vocab_size": 128}
+    models = [
+        random_model(tmp_path_factory.mktemp("model"), family, **sizes)
+        for family, sizes in (
+            ("Llama", {"tie_word_embeddings": True}),
+            ("Qwen2", {}),
+            ("Qwen3", {"head_dim": 16}),
+        )
+    ]
+    models.append(random_model(tmp_path_factory.mktemp("model"), "Qwen3", **uneven))
+    cases = [
+        (model, tokens_of(tiny_engine(None, model=model).generate(with_speculation(REQUESTS, "off"))))
+        for model in models
+    ]
+    for model, plain in cases:
+        assert plain["4"] == greedy(REQUESTS[4].prompt, 14, model)
+    return cases
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_ranks_give_the_tokens_of_one_rank(tmp_path, cases, size):
+    results = PROCESSES.Queue()
+    ranks = [
+        PROCESSES.Process(
+            target=rank_main, args=(rank, size, str(tmp_path / "store"), cases, results), daemon=True
+        )
+        for rank in range(size)
+    ]
+    for process in ranks:
+        process.start()
+    try:
+        for _, plain in cases:
+            tokens, length = results.get(timeout=180)
+            assert tokens == plain and length > 3
+    finally:
+        for process in ranks:
+            process.kill()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 8, 12, 16, 64])
+def test_shards_cover_the_model_once(ranks):
+    shards = [Shard.of(LLAMA_70B.sizes, LLAMA_70B.vocab_size, rank, ranks) for rank in range(ranks)]
+    for part, size in (("heads", 64), ("mlp", 28672), ("vocab", 128256)):
+        assert [index for shard in shards for index in getattr(shard, part)] == list(range(size))
+    for shard in shards:
+        assert sorted({head // 8 for head in shard.heads}) == list(shard.kv_heads)
+
+
+def test_more_ranks_than_heads_is_refused():
+    with pytest.raises(ConfigError, match="only 64 attention heads"):
+        Shard.of(LLAMA_70B.sizes, 10, 0, 65)
+
+
+def load_one_rank(results):
+    from erne_workers.config import EngineConfig
+    from erne_workers.models.target import Target
+    from erne_workers.runtime.device import Backend
+
+    def kib(name):
+        return next(
+            int(line.split()[1])
+            for line in Path("/proc/self/status").read_text().splitlines()
+            if name in line
+        )
+
+    config = EngineConfig()
+    whole = config.checkpoint.find("model.safetensors").stat().st_size
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = kib("VmRSS")
+    Target(config.target, Backend(dtype=torch.bfloat16), RankGroup(1, 3), 16).load(config.checkpoint)
+    results.put((kib("VmHWM") - before) * 1024 / whole)
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
+def test_loading_takes_about_one_ranks_share_of_memory():
+    results = PROCESSES.Queue()
+    PROCESSES.Process(target=load_one_rank, args=(results,), daemon=True).start()
+    assert 0.3 < results.get(timeout=120) < 0.55

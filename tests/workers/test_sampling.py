@@ -1,0 +1,125 @@
+from collections import Counter
+
+import pytest
+import torch
+from scipy import stats
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from erne_workers.request import Request, Sampling
+from erne_workers.runtime.device import Backend
+from erne_workers.sampling import sampler
+from erne_workers.sampling.noise import gumbel_from_bits, gumbel_noise, noise_key
+from erne_workers.sampling.sampler import Draw, Sampler
+from tests.support.checkpoints import random_model
+from tests.support.engines import accepted_length, tiny_engine, tokens_of, with_speculation
+from tests.support.oracle import logits_of
+
+
+def fits(counts, probabilities):
+    """Chi-square, with the rare outcomes pooled."""
+    expected = probabilities.double() / probabilities.double().sum() * counts.sum()
+    common = expected >= 5
+    observed, expected = ([*x[common].tolist(), float(x[~common].sum())] for x in (counts.double(), expected))
+    if expected[-1] == 0:
+        assert observed.pop() == expected.pop()
+    return stats.chisquare(observed, expected).pvalue
+
+
+def test_noise_is_finite_at_the_extremes():
+    noise = gumbel_from_bits(torch.tensor([0, 1, 2**30, 2**31 - 65, 2**31 - 1], dtype=torch.int32))
+    assert noise.isfinite().all() and noise[0] > 22 and noise[-1] < -2.8
+
+
+def test_noise_is_gumbel_and_unrelated_between_keys():
+    keys = torch.tensor([noise_key(*key) for key in ((0, 0, 0), (0, 0, 1), (0, 1, 0), (1, 0, 0))])
+    noise = gumbel_noise(keys, torch.arange(128256))
+    assert stats.kstest(noise.flatten(), "gumbel_r").pvalue > 0.01
+    assert (torch.corrcoef(noise) - torch.eye(4)).abs().max() < 0.015
+
+
+def test_noise_follows_its_definition():
+    """Users' seeded texts depend on these numbers."""
+
+    def mix(x):
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return x ^ x >> 16
+
+    key = noise_key(7, 1, 30)
+    assert key == 7926874244836299505
+    bits = [mix((mix(token ^ key % 2**32) + (key >> 32)) % 2**32) % 2**31 for token in (0, 5, 128255)]
+    expected = -(-(-(torch.tensor(bits).double() + 0.5) / 2**31).log1p()).log()
+    torch.testing.assert_close(
+        gumbel_noise(torch.tensor([key]), torch.tensor([0, 5, 128255]))[0], expected.float()
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 5}, [TopKLogitsWarper(5)]),
+        ({"top_p": 0.7}, [TopPLogitsWarper(0.7)]),
+        ({"min_p": 0.1}, [MinPLogitsWarper(0.1)]),
+        (
+            {"top_k": 12, "top_p": 0.9, "min_p": 0.02},
+            [TopKLogitsWarper(12), TopPLogitsWarper(0.9), MinPLogitsWarper(0.02)],
+        ),
+    ],
+)
+def test_truncation_gives_transformers_distribution(settings, warpers):
+    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
+    draws = [Draw(0, Sampling(0.8, seed=seed, **settings), [1], 1, []) for seed in range(6000)]
+    tokens = Sampler(Backend(), 50).sample(logits, draws)
+    for warper in [TemperatureLogitsWarper(0.8), *warpers]:
+        logits = warper(None, logits)
+    assert fits(tokens.bincount(minlength=50), logits[0].softmax(-1)) > 0.01
+
+
+def test_a_draw_does_not_depend_on_its_batch():
+    logits = 2 * torch.randn(6, 300, generator=torch.Generator().manual_seed(0))
+    kinds = [
+        {"temperature": 0},
+        {},
+        {"top_k": 3},
+        {"top_p": 0.5},
+        {"top_p": 0.0},
+        {"min_p": 0.3, "top_k": 999},
+    ]
+    draws = [
+        Draw(n % 6, Sampling(**{"temperature": 1, "seed": n} | kinds[n % 6]), [1], 1, []) for n in range(120)
+    ]
+    together = Sampler(Backend(), 300).sample(logits, draws).tolist()
+    assert together == [int(Sampler(Backend(), 300).sample(logits, [draw])) for draw in draws]
+    assert set(together[4::6]) == {int(logits[4].argmax())}
+
+
+def test_the_sorted_nucleus_of_a_gpu_is_the_unsorted_one_of_a_cpu():
+    generator = torch.Generator().manual_seed(0)
+    probabilities, noisy = (3 * torch.randn(200, 90, generator=generator) for _ in range(2))
+    probabilities, top_p = probabilities.softmax(-1), torch.rand(200, 1, generator=generator)
+    by_sort = noisy.masked_fill(
+        probabilities < sampler._nucleus_floor(probabilities, top_p), -torch.inf
+    ).argmax(-1)
+    assert by_sort.equal(sampler._argmax_in_nucleus(noisy, probabilities, top_p))
+
+
+def test_speculated_text_has_the_targets_exact_distribution(tmp_path):
+    """The second and third tokens come from a tree step. Their joint distribution is enumerated by transformers."""
+    model, prompt, first = random_model(tmp_path, initializer_range=0.4), [5, 6, 7], 9
+    second = logits_of([*prompt, first], model)[-1].softmax(-1)
+    third = torch.stack([logits_of([*prompt, first, token], model)[-1].softmax(-1) for token in range(128)])
+    requests = [
+        Request(str(n), prompt, 3, Sampling(1.0, seed=n), "tree:16", output=[first]) for n in range(3000)
+    ]
+    engine = tiny_engine(model=model, max_sequences=500, kv_tokens=20_000)
+    events = engine.generate(requests)
+    assert accepted_length(events) > 1.05
+    pairs = Counter(a * 128 + b for a, b in tokens_of(events).values())
+    counts, joint = torch.tensor([pairs[n] for n in range(128 * 128)]), (second[:, None] * third).flatten()
+    assert fits(counts, joint) > 0.01
+    assert fits(counts, joint**1.25) < 1e-6  # the test can tell a slightly wrong distribution
+    assert (
+        tokens_of(engine.generate(with_speculation(requests[:300], "off"))).items()
+        <= tokens_of(events).items()
+    )

@@ -1,0 +1,1 @@
+"""`python -m erne_workers.selftest`: checks and times this machine's fast path, on random weights."""
