@@ -47,7 +47,7 @@ def test_no_setting_changes_the_text(plain, head, speculation):
 
 
 @pytest.mark.parametrize("samples_ahead", [False, True])
-@pytest.mark.parametrize("settings", [{}, {"prefill_chunk": 7}, {"kv_tokens": 96, "max_model_len": 80}])
+@pytest.mark.parametrize("settings", [{}, {"prefill_chunk": 7}, {"kv_tokens": 112, "max_model_len": 80}])
 def test_deep_accepted_paths(plain, settings, samples_ahead):
     prophet = Prophet(REQUESTS, plain)
     engine = engine_with([prophet], tiny_config(**settings))

@@ -43,8 +43,8 @@ def depth_ceiling(streams: float, limits: Limits) -> int:
 class Costs:
     """Seconds. A forward pass over `tokens[i]` tokens takes `seconds[i]`, plus its attention."""
 
-    tokens: tuple[float, ...] = (1, 2)
-    seconds: tuple[float, ...] = (1e-2, 1e-2)
+    tokens: tuple[float, ...] = (1, 256)
+    seconds: tuple[float, ...] = (1e-2, 2e-2)
     per_entry: float = 0.0  # for one token to attend to one more cache entry
     per_sequence: float = 0.0  # scheduling and sampling
     wire: float = 0.0  # a round trip to the drafter, less the drafting

@@ -1,0 +1,150 @@
+"""Configs, cluster files and `erne check`."""
+
+import json
+
+import pytest
+import torch
+import yaml
+from typer.testing import CliRunner
+
+from erne_cluster.app import build
+from erne_cluster.bench.results import read_results
+from erne_cluster.cli.bench import split_settings
+from erne_cluster.cli.main import app
+from erne_cluster.cluster_file import check_fit
+from erne_cluster.config_file import read_serve_config
+from erne_cluster.deployments.ranks import device_index
+from erne_cluster.local import place_on_gpus
+from erne_cluster.settings import Settings
+from erne_workers.errors import ConfigError
+from tests.support.checkpoints import read_head, write_head
+from tests.support.engines import ROOT, TINY
+
+CONFIGS, CLUSTERS = ROOT / "configs", ROOT / "cluster"
+SMALL = (CONFIGS / "smollm2-cpu.yaml").read_text()
+# vCPUs and GPUs, from the clouds' own tables.
+MACHINES = {
+    "m7i.2xlarge": (8, 0),
+    "p5.48xlarge": (192, 8),
+    "p5.4xlarge": (16, 1),
+    "n2-standard-8": (8, 0),
+    "a3-highgpu-8g": (208, 8),
+    "a2-ultragpu-1g": (12, 1),
+}
+
+
+def check(*args):
+    result = CliRunner().invoke(app, ["check", *map(str, args)], catch_exceptions=False)
+    assert result.exit_code == 0
+    return result.output
+
+
+def settings_of(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    return Settings.parse(read_serve_config(tmp_path / "config.yaml"))
+
+
+def with_args(*lines):
+    return SMALL.replace("      speculation: auto\n", "".join(f"      {line}\n" for line in lines))
+
+
+@pytest.mark.parametrize("name", ["smollm2-cpu", "llama8b", "llama70b"])
+def test_every_config_builds_and_has_a_plan(name):
+    assert build(read_serve_config(CONFIGS / f"{name}.yaml")) is not None
+    assert "KV capacity" in check(CONFIGS / f"{name}.yaml", *["--offline"] * name.startswith("llama"))
+
+
+def test_a_config_as_people_type_it(tmp_path):
+    clean = settings_of(
+        tmp_path, with_args("speculation: 'off'", "dtype: bfloat16", "tp: 2", "max_model_len: 512")
+    )
+    typed = with_args("speculation: off", "dtype: BF16", "tp: '2'", 'max-model-len: "512"', "head:").replace(
+        "\n", "\r\n"
+    )
+    assert settings_of(tmp_path, typed, "utf-8-sig") == clean == settings_of(tmp_path, typed, "utf-16")
+    assert settings_of(tmp_path, with_args("speculation: [[0], [0, 0]]")).speculation == "[[0], [0, 0]]"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (with_args("speculaton: auto"), "unknown key 'speculaton'; did you mean 'speculation'"),
+        (
+            with_args("verifiers: {max_replica: 2}"),
+            "verifiers: unknown key 'max_replica'; did you mean 'max_replicas'",
+        ),
+        (with_args("verifiers: {min_replicas: 3, max_replicas: 2}"), "min_replicas .3. is above"),
+        (with_args("tp: two"), "tp: Input should be a valid integer"),
+        (with_args("dtype: int8"), "dtype: Input should be"),
+        (with_args("tp: 1", "tp: 2"), "line 18: key 'tp' is given twice"),
+        (with_args("\ttp: 1"), "line 17"),
+        (with_args("api_key: 0123"), "quotes"),
+        (with_args("tp: 2", "verifiers: {gpus: 0.5}"), "cannot share a GPU"),
+        (SMALL.replace("port: *port", "port: 8001"), "args.port is 8001, but http_options.port is 8000"),
+        (SMALL.replace("      host: *host\n", "").replace("127.0.0.1", "0.0.0.0"), "args.host"),
+        (SMALL.replace("http_options", "http_option"), "did you mean 'http_options'"),
+        (SMALL.replace("erne_cluster.services.add_services", ""), "lacks erne_cluster.services"),
+        ("", "must hold a YAML mapping"),
+    ],
+    ids=lambda value: value[:25] if "\n" not in value else "",
+)
+def test_a_bad_config_is_refused_with_its_cause(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        settings_of(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--set=tp=1"], "raise tp"),
+        (["--set=tp=2"], "fewer than max_model_len|raise tp"),
+        (["--set=max_model_len=200000"], "131072 positions"),
+        (["--head=yuhuili/EAGLE3-LLaMA3.1-Instruct-8B"], "is not for"),
+        (["--set=tp=16", f"--cluster={CLUSTERS}/aws.yaml"], "hold 0"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        check(CONFIGS / "llama70b.yaml", "--offline", *flags)
+
+
+def test_check_warns_of_a_head_that_hardly_ever_matches(tmp_path, talking_model):
+    config, tensors = read_head(TINY / "eagle3")
+    head = write_head(tmp_path, config, tensors | {"lm_head.weight": torch.zeros(64, 32)})
+    output = check(talking_model, f"--head={head}", "--set=dtype=float32")
+    assert "position 1, 2, 3" in output and "hardly ever matches" in output
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("cloud", ["aws", "gcp"])
+def test_cloud_files_pass_rays_validation_and_fit_the_configs(cloud):
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = prepare_config(yaml.safe_load((CLUSTERS / f"{cloud}.yaml").read_text()))
+    validate_config(config)
+    assert "ray-wheels" not in json.dumps(config) and "0.0.0.0" not in json.dumps(config)  # Ray's defaults
+    for node in config["available_node_types"].values():
+        machine = node["node_config"].get("InstanceType") or node["node_config"]["machineType"]
+        assert (node["resources"]["CPU"], node["resources"].get("GPU", 0)) == MACHINES[machine]
+    for name in ("llama8b", "llama70b"):
+        check_fit(Settings.parse(read_serve_config(CONFIGS / f"{name}.yaml")), CLUSTERS / f"{cloud}.yaml")
+
+
+def test_local_gpus_are_shared_out():
+    placed = [place_on_gpus(Settings(tp=2), gpus) for gpus in (0, 2, 3)]
+    assert [(s.verifiers.gpus, s.drafters.gpus, s.drafter) for s in placed] == [
+        (0, 0, "remote"),
+        (1, 0, "colocated"),
+        (1, 1, "remote"),
+    ]
+    assert (device_index("5", None), device_index("5", "4,5,6")) == (5, 1)
+
+
+def test_bench_settings_split_at_the_right_commas():
+    settings = ["off", "tree:16,levels=4,top_k=2", "[[0],[1],[0,0]]", "chain:3", "auto"]
+    assert split_settings([",".join(settings)]) == settings == split_settings(settings)
+
+
+def test_benchmark_json_of_format_1_opens():
+    rows = read_results(ROOT / "tests" / "data" / "bench-format-1.json")
+    assert [row.speculation for row in rows] == ["off", "auto"] and rows[1].accepted_length > 1

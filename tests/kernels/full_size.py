@@ -1,0 +1,120 @@
+"""Steps at Llama-3.3-70B's true sizes, on tensors without storage.
+
+Run as a program, it compiles every kernel that such steps launch, and prints what it found as JSON.
+"""
+
+import contextlib
+import json
+import random
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from erne_workers.drafter.drafter import Drafter
+from erne_workers.drafter.expansion import Roots
+from erne_workers.drafter.windows import ring_pages
+from erne_workers.kernels.gpu.backend import TritonKernels
+from erne_workers.models.head import build_encoder, build_head
+from erne_workers.models.published import HEAD_70B, LLAMA_70B
+from erne_workers.models.target import Target
+from erne_workers.runtime.device import Backend
+from erne_workers.runtime.group import RankGroup
+from erne_workers.runtime.plan import Span, StepPlan
+from erne_workers.runtime.runner import Runner
+from erne_workers.selftest.kernel_checks import random_tree
+from erne_workers.tree import TreeShape
+
+POSITIONS = 32768 + 64
+
+
+class Recording(TritonKernels):
+    """Launches nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+
+    def launch(self, kernel, grid, *args, **constants):
+        self.launches.append((kernel, args, constants))
+
+
+@contextlib.contextmanager
+def fake_group(rank, size):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    try:
+        yield RankGroup(rank, size)
+    finally:
+        dist.destroy_process_group()
+
+
+def runner_70b(backend, group, pages=4096):
+    encoder = build_encoder(HEAD_70B, backend) if group.rank == 0 else None
+    return Runner(Target(LLAMA_70B, backend, group, POSITIONS), pages, encoder)
+
+
+def plan_of(nodes, streams=1, prefill=0):
+    trees = [random_tree(random.Random(n), nodes) for n in range(streams)]
+    spans = [Span(tree.tokens, 1000, list(range(70)), nodes, tree) for tree in trees]
+    spans += [Span([0] * prefill, 0, list(range(128)), 1)] * bool(prefill)
+    return StepPlan.build(spans, [(20, 18)])
+
+
+def draft_70b(backend, sequences, capacity=8):
+    drafter = Drafter(build_head(HEAD_70B, backend), backend, capacity, POSITIONS - 64)
+
+    def integers(*shape):
+        return torch.zeros(sequences, *shape, dtype=torch.int64, device=backend.device)
+
+    qkv, residual = drafter.head.project(integers(), backend.empty(sequences, 6144))
+    queries = backend.kernels.write_kv(qkv, drafter.cache, drafter.rope, integers(), integers())
+    roots = Roots(
+        queries,
+        residual,
+        integers(),
+        integers(),
+        integers(),
+        integers(ring_pages(2048)),
+        integers(7),
+        integers().float(),
+    )
+    return drafter, lambda: drafter.expander.expand(roots, TreeShape(48, 7, 8), noisy=True)
+
+
+def compile_all():
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    backend = Backend(torch.device("meta"), torch.bfloat16, Recording())
+    with fake_group(0, 8) as group:
+        runner = runner_70b(backend, group)
+        for plan in (plan_of(1), plan_of(48), plan_of(4, 64, 2048)):
+            runner.execute(plan)
+    with fake_group(0, 4) as group:
+        runner_70b(backend, group).execute(plan_of(48))
+    draft_70b(backend, 1)[1]()
+
+    names = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", int: "i32", float: "fp32"}
+    distinct = {}
+    for kernel, args, constants in backend.kernels.launches:
+        types = tuple(names[getattr(arg, "dtype", type(arg))] for arg in args)
+        distinct[kernel.fn.__name__, types, tuple(constants.items())] = kernel
+    for (name, types, items), kernel in distinct.items():
+        constants = {key: value for key, value in items if not key.startswith("num_")}
+        signature = dict(zip(kernel.arg_names, types)) | dict.fromkeys(constants, "constexpr")
+        # As at a real launch, pointers are known to be aligned. That is what lets loads be pipelined.
+        aligned = {
+            (index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind.startswith("*")
+        }
+        for capability in (80, 90):
+            source, options = (
+                ASTSource(kernel, signature, constants, aligned),
+                {k: v for k, v in items if k not in constants},
+            )
+            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+            yield name, capability, compiled.metadata.shared, len(compiled.asm["cubin"])
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(compile_all())))

@@ -1,0 +1,112 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from erne_cluster.config_file import read_serve_config
+from erne_cluster.memory_plan import plan_memory
+from erne_cluster.settings import Settings
+from erne_workers.models.published import HEAD_70B, LLAMA_70B
+from erne_workers.request import Sampling
+from erne_workers.runtime.device import Backend
+from erne_workers.runtime.plan import StepInputs
+from erne_workers.sampling.sampler import Draw, Sampler
+from tests.support.engines import ROOT
+
+pytestmark = pytest.mark.kernels
+SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
+
+
+@pytest.fixture
+def full_size():
+    from tests.kernels import full_size
+
+    return full_size
+
+
+def total(*modules):
+    return sum(parameter.nbytes for module in modules if module for parameter in module.parameters())
+
+
+@pytest.mark.parametrize(("rank", "ranks"), [(0, 4), (0, 8), (7, 8)])
+def test_a_70b_step_runs_and_the_memory_plan_is_the_sum_of_its_tensors(full_size, rank, ranks):
+    settings = Settings.parse(read_serve_config(ROOT / "configs/llama70b.yaml") | {"tp": ranks})
+    plan = plan_memory(settings, LLAMA_70B, HEAD_70B, 80 << 30)
+    backend = Backend(torch.device("meta"), torch.bfloat16, full_size.Recording())
+    with full_size.fake_group(rank, ranks) as group:
+        runner = full_size.runner_70b(backend, group, plan.pages)
+        logits, features = runner.execute(full_size.plan_of(48, 2, 100))
+    assert (logits.shape, features.shape) == ((97, 128256), (196, 6144 if rank == 0 else 0))
+    draws = [
+        Draw(row, Sampling(0.6 * (row % 2), top_p=0.9, repetition_penalty=1.1), [1], 1, [])
+        for row in range(4)
+    ]
+    assert Sampler(backend, 128256).sample(logits, draws).shape == (4,)
+    memory = plan.ranks[rank]
+    assert (memory.weights, memory.rope) == (total(runner.target), runner.target.rope.nbytes)
+    assert memory.page * (plan.pages + 1) == runner.caches.nbytes and plan.encoder * (rank == 0) == total(
+        runner.encoder
+    )
+    norms = (ranks - 1) * 161 * 8192 * 2  # every rank has them all
+    assert (
+        sum(memory.weights for memory in plan.ranks) - norms == 2 * 70_553_706_496
+    )  # the published parameter count
+
+    drafter, expand = full_size.draft_70b(backend, 3, settings.drafter_sequences)
+    assert expand().tokens.shape == (3, 47)
+    assert (plan.drafter_weights, plan.drafter_cache, plan.feature) == (
+        total(drafter.head),
+        drafter.cache.nbytes,
+        12 << 10,
+    )
+
+
+class OnlyOnTheDevice(TorchDispatchMode):
+    """Fake tensors already refuse to be read. This also refuses any copy from or to the host."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+        assert all(tensor.device.type == "cuda" for tensor in tensors), f"{function} touches the host"
+        return result
+
+
+def test_captured_regions_stay_on_the_device(full_size):
+    backend, plan = (
+        Backend(torch.device("cuda", 0), torch.bfloat16, full_size.Recording()),
+        full_size.plan_of(16, 2),
+    )
+    with full_size.fake_group(0, 8) as group, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        runner, (_, expand) = full_size.runner_70b(backend, group), full_size.draft_70b(backend, 2)
+        inputs = StepInputs.view(
+            plan.sizes, torch.zeros(len(plan.words), dtype=torch.int64, device=backend.device)
+        )
+        with OnlyOnTheDevice():
+            logits, _ = runner.forward(inputs)
+            expand()
+            for waits in (lambda: logits.cpu(), lambda: int(logits[0, 0])):  # the guard does catch these
+                with pytest.raises((AssertionError, RuntimeError)):
+                    waits()
+    tensors = [
+        arg for _, args, _ in backend.kernels.launches for arg in args if isinstance(arg, torch.Tensor)
+    ]
+    assert tensors and all(tensor.device.type == "cuda" and tensor.is_contiguous() for tensor in tensors)
+
+
+def test_every_kernel_compiles_for_a100_and_h100():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.full_size"], cwd=ROOT, env=environment
+    )
+    compiled = json.loads(output)
+    kernels = {"attend", "merge_splits", "norm", "swiglu", "write_kv", "noise"}
+    assert {(name, capability) for name, capability, _, _ in compiled} == {
+        (k, c) for k in kernels for c in (80, 90)
+    }
+    assert all(shared <= SHARED_MEMORY[capability] and size > 0 for _, capability, shared, size in compiled)

@@ -1,0 +1,92 @@
+"""The Triton kernels, in Triton's interpreter. It gets bfloat16 dots wrong, so that dtype is left to a GPU."""
+
+import pytest
+import torch
+
+from erne_workers import assembly
+from erne_workers.runtime.device import Backend
+from erne_workers.runtime.graphs import Graphs
+from erne_workers.selftest.kernel_checks import TOLERANCES, check_attention, check_dense, check_sampling
+from tests.support.engines import (
+    Prophet,
+    accepted_length,
+    drafts_of,
+    engine_with,
+    mixed_requests,
+    tiny_engine,
+    tokens_of,
+    with_speculation,
+)
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.fixture
+def kernels():
+    from erne_workers.kernels.gpu.backend import TritonKernels
+
+    kernels = TritonKernels()
+    yield kernels
+    assert kernels.failed == set()
+
+
+@pytest.mark.parametrize(
+    ("heads", "programs", "dtype"),
+    [
+        ((8, 1, 128), 64, torch.float16),
+        ((9, 3, 64), 1, torch.float32),
+        ((2, 2, 16), 32, torch.float32),
+        ((7, 1, 24), 64, torch.float32),
+        ((4, 2, 32), 1, torch.float16),
+    ],
+    ids=str,
+)
+def test_attention(kernels, monkeypatch, heads, programs, dtype):
+    monkeypatch.setattr("erne_workers.kernels.gpu.backend.BUSY_PROGRAMS", programs)  # 1 means no splits
+    assert (
+        check_attention(Backend(dtype=dtype, kernels=kernels), *heads, seed=heads[0], context=90)
+        < TOLERANCES[dtype]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_fusions(kernels, dtype):
+    errors = dict(check_dense(Backend(dtype=dtype, kernels=kernels), 3, 50, 1030))
+    assert max(errors.values()) < TOLERANCES[dtype], errors
+
+
+def test_noise_is_the_cpus(kernels):
+    errors = dict(check_sampling(Backend(kernels=kernels), 30_000))
+    assert max(errors.values()) < 1e-5, errors
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_engine_gives_the_same_tokens_and_drafts(kernels, monkeypatch, padded):
+    requests = with_speculation(mixed_requests(2, 7), "tree:6")
+    plain, drafts = (
+        tokens_of(tiny_engine().generate(requests)),
+        drafts_of(tiny_engine(), mixed_requests(2, 3, speculation="tree:4")),
+    )
+    monkeypatch.setattr("erne_workers.kernels.gpu.backend.BUSY_PROGRAMS", 4)
+    monkeypatch.setattr(assembly, "choose_backend", lambda *_: Backend(kernels=kernels))
+    monkeypatch.setattr(assembly, "graphs_for", lambda *_: Graphs() if padded else None)
+    monkeypatch.setattr("erne_workers.drafter.drafter.Drafter.measure_costs", lambda _: None)
+    engine = engine_with([Prophet(requests, plain)])
+    engine.acceptor.samples_ahead = True
+    events = engine.generate(requests)
+    assert tokens_of(events) == plain and accepted_length(events) > 2
+    assert drafts_of(tiny_engine(), mixed_requests(2, 3, speculation="tree:4")) == drafts
+
+
+def test_a_kernel_that_fails_is_replaced_with_a_warning(kernels, caplog):
+    def broken(*_, **__):
+        raise RuntimeError("ptxas is missing")
+
+    kernels.launch = broken
+    backend = Backend(kernels=kernels)
+    assert (
+        check_attention(backend, 4, 2, 16, 0) < 1e-4
+        and max(dict(check_dense(backend, 3, 8, 8)).values()) < 1e-4
+    )
+    assert caplog.text.count("ptxas is missing") == len(kernels.failed) == 4
+    kernels.failed.clear()
