@@ -28,7 +28,6 @@ _RAY_TUNING = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",  # halves the cost of a streamed message
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -10,6 +10,7 @@ import numpy as np
 
 from erne_cluster.bench.load import Load, Sample
 from erne_workers.errors import ConfigError
+from erne_workers.verifier.stats import PHASES
 
 FORMAT_VERSION = 1
 _POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total/"
@@ -89,11 +90,7 @@ def summarize(
         acceptance_by_position=[
             counters[f"{_POSITION}{depth}"] / trees for depth in range(depths if trees else 0)
         ],
-        step_ms={
-            n.removeprefix(_PHASE): 1000 * v / steps
-            for n, v in counters.items()
-            if steps and n.startswith(_PHASE)
-        },
+        step_ms={phase: 1000 * counters[_PHASE + phase] / steps for phase in PHASES if steps},
     )
 
 

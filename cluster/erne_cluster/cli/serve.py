@@ -20,7 +20,7 @@ def _greet(settings: Settings) -> None:
         f"""
 Erne is serving {settings.name} (speculation {settings.speculation}, {drafter}).
 
-  gRPC    erne chat --address {address} "Why is the sky blue?"
+  gRPC    erne chat --address {address} "How do tides work?"
   OpenAI  base_url {url}/v1
   curl    curl {url}/v1/chat/completions{key} -d '{{"messages": [{{"role": "user", "content": "Hi"}}]}}'
 
