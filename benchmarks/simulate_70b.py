@@ -6,6 +6,7 @@ python benchmarks/simulate_70b.py
 import math
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ def roofline(ranks: int, remote: bool) -> Costs:
         products = max(weights / BANDWIDTH, weights * tokens / FLOPS)
         return products + layers * (10 * KERNEL + 2 * (ALL_REDUCE + 4 * hidden * tokens / NVLINK))
 
-    steps = [(tokens + 0.5, seconds(size)) for tokens, size in zip(TOKEN_BUCKETS, TOKEN_BUCKETS[1:])]
+    steps = [(tokens + 0.5, seconds(size)) for tokens, size in pairwise(TOKEN_BUCKETS)]
     points = sorted(steps + [(tokens, seconds(tokens)) for tokens in (*TOKEN_BUCKETS, 1024, 8192)])
     head = HEAD_70B.sizes
     channels = head.heads * head.head_dim
@@ -122,17 +123,16 @@ def main() -> None:
     drafts = [draft(rng, full) for _ in range(600)]
     calibration.learn([(tree, full.levels, following) for tree, following in drafts])
     print(f"Simulated. Accepted length at {full}: {1 + np.mean([accepted(*one) for one in drafts]):.2f}\n")
-    print("| Ranks | Streams | Plain | Colocated | Remote | Per GPU: colocated | remote | Remote's choice |")
+    print(" | Ranks | Streams | Plain | Colocated | Remote | Colocated/GPU | Remote/GPU | Remote's choice |")
     print("|---|---|---|---|---|---|---|---|")
     for ranks in (4, 8):
         for streams in (1, 4, 16, 64, 128, 256):
             plain = simulate(streams, roofline(ranks, False), calibration, replace(LIMITS, max_depth=0))[1]
             colocated = simulate(streams, roofline(ranks, False), calibration, LIMITS)[1]
             choice, remote, nodes = simulate(streams, roofline(ranks, True), calibration, LIMITS)
-            print(
-                f"| {ranks} | {streams} | {plain:.0f} | {colocated:.0f} | {remote:.0f} | {colocated / ranks:.0f} "
-                f"| {remote / (ranks + 1):.0f} | depth {choice.depth}, {nodes:.0f} nodes{', overlap' * choice.overlap} |"
-            )
+            rates = plain, colocated, remote, colocated / ranks, remote / (ranks + 1)
+            chosen = f"depth {choice.depth}, {nodes:.0f} nodes" + ", overlap" * choice.overlap
+            print("", ranks, streams, *map(round, rates), chosen, "", sep=" | ")
 
 
 if __name__ == "__main__":

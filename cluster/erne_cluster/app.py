@@ -48,7 +48,7 @@ def build_application(settings: Settings) -> serve.Application:
         **scaling_options(settings.verifiers),
         **_worker_options(settings),
     ).bind(settings, drafters)
-    return serve.deployment(
+    router: serve.Application = serve.deployment(
         serve.ingress()(Ingress),
         name="Router",
         ray_actor_options={"num_cpus": 0, "resources": settings.router_resources},
@@ -57,6 +57,7 @@ def build_application(settings: Settings) -> serve.Application:
         graceful_shutdown_timeout_s=settings.drain_timeout,
         logging_config={"enable_access_log": False},
     ).bind(settings, verifiers)
+    return router
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -73,7 +74,28 @@ class OnlyOnTheDevice(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
-        assert all(tensor.device.type == "cuda" for tensor in tensors), f"{function} touches the host"
+        assert all(tensor.device.type != "cpu" for tensor in tensors), f"{function} touches the host"
+        return result
+
+
+class WithoutADriver(TorchFunctionMode):
+    """A few tensor methods ask the CUDA runtime for its device. For those, fake tensors pose as meta ones."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        try:
+            return function(*args, **kwargs or {})
+        except RuntimeError as error:
+            if "not linked with support for cuda" not in str(error):
+                raise
+        posing = [
+            leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.is_cuda
+        ]
+        for tensor in posing:
+            tensor.fake_device = torch.device("meta")
+        result = function(*args, **kwargs or {})
+        for tensor in [*posing, *tree_leaves(result)]:
+            if isinstance(tensor, torch.Tensor) and tensor.device.type == "meta":
+                tensor.fake_device = torch.device("cuda", 0)
         return result
 
 
@@ -82,7 +104,12 @@ def test_captured_regions_stay_on_the_device(full_size):
         Backend(torch.device("cuda", 0), torch.bfloat16, full_size.Recording()),
         full_size.plan_of(16, 2),
     )
-    with full_size.fake_group(0, 8) as group, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+    with (
+        full_size.fake_group(0, 8) as group,
+        FakeTensorMode(allow_non_fake_inputs=True),
+        torch.no_grad(),
+        WithoutADriver(),
+    ):
         runner, (_, expand) = full_size.runner_70b(backend, group), full_size.draft_70b(backend, 2)
         inputs = StepInputs.view(
             plan.sizes, torch.zeros(len(plan.words), dtype=torch.int64, device=backend.device)

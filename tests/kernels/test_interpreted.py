@@ -1,4 +1,4 @@
-"""The Triton kernels, in Triton's interpreter. It gets bfloat16 dots wrong, so that dtype is left to a GPU."""
+"""The Triton kernels, in Triton's interpreter. It gets bfloat16 dots wrong, so those are left to a GPU."""
 
 import pytest
 import torch

@@ -32,7 +32,7 @@ def make_bridge(address):
 
 
 def _seed_venv(venv):
-    """Erne's dependencies are borrowed, since there is no network. Erne itself is left for `ray up` to install."""
+    """There is no network, so Erne's dependencies are borrowed. `ray up` installs Erne itself."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
     for name in ("pip", "ray", "serve"):

@@ -1,7 +1,6 @@
-"""Load adds a verifier and its node, and quiet takes both away. The nodes are Ray's fake ones, with declared GPUs."""
+"""Load adds a verifier and its node, and quiet takes both away. The nodes are Ray's fake ones."""
 
 import contextlib
-import itertools
 import os
 import subprocess
 import sys
@@ -142,11 +141,12 @@ def test_verifiers_and_nodes_follow_the_load(tmp_path, started):
     wanted, finished = [8], threading.Event()
 
     def keep_asking(number):
-        for count in itertools.count():
-            if finished.is_set() or number >= wanted[0]:
-                return count
+        count = 0
+        while not finished.is_set() and number < wanted[0]:
+            count += 1
             text = "".join(r.choices[0].text for r in client.stream("one, two, three,", **options))
             assert text[:60] == alone.choices[0].text[:60]
+        return count
 
     def both_use_the_drafter():
         now = status()

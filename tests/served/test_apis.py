@@ -413,7 +413,8 @@ def test_clients_that_leave_free_both_caches(server):
 
 def test_a_client_that_stops_reading_holds_up_nobody(server):
     body = json.dumps({"prompt": COUNTING, "stream": True, "max_tokens": 12, "n": 8, "logprobs": 20}).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}\r\n\r\n"
+    headers = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+    head = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
     before = server.metric("erne_requests_total")
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)

@@ -40,7 +40,7 @@ def undisturbed(server):
 
 @contextlib.contextmanager
 def midway(server, undisturbed):
-    """The block runs once every stream has some tokens. Afterwards all must end as if nothing had happened."""
+    """The block runs once every stream has some tokens. Afterwards all must end as if undisturbed."""
     received = [[] for _ in PROMPTS]
 
     def read(n):

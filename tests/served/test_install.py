@@ -13,7 +13,7 @@ from tests.support.server import Server, erne
 
 
 def test_a_wheel_serves_from_outside_the_checkout(tmp_path):
-    """The environment borrows its dependencies, since the tests have no network. It cannot see the checkout."""
+    """The tests have no network, so the environment borrows its dependencies; but not the checkout."""
     venv = tmp_path / "venv"
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True

@@ -1,4 +1,4 @@
-"""`make soak`: mixed requests, random cancels and kills; then a burst. It is bounded, and prints its figures."""
+"""`make soak`: mixed requests, random cancels and kills; then a burst. It prints its figures."""
 
 import asyncio
 import os
@@ -124,7 +124,8 @@ def test_soak_and_burst(tmp_path):
         outcomes, recoveries, sizes = asyncio.run(soak(server))
         resumed, statuses = server.metric("erne_resumed_total"), asyncio.run(burst(server))
     print(
-        f"{outcomes}; {resumed:.0f} resumed\nSeconds to a replacement: {recoveries}\nMiB after each kill: {sizes}\nBurst: {statuses}"
+        f"{outcomes}; {resumed:.0f} resumed\nSeconds to a replacement: {recoveries}\n"
+        f"MiB after each kill: {sizes}\nBurst: {statuses}"
     )
     assert outcomes["right"] + outcomes["cancelled"] == REQUESTS
     assert max(sizes[-2:]) < 1.05 * max(sizes[:2])

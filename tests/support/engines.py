@@ -89,7 +89,7 @@ def answered(reply):
 
 
 class Prophet:
-    """Drafts the true continuation among decoys. Random heads hardly ever get deep paths accepted; this does."""
+    """Drafts the true continuation among decoys. Unlike a random head's, its deep paths are accepted."""
 
     def __init__(self, requests=(), outputs=None, name="prophet", vocab=VOCAB):
         self.name, self.vocab, self.honest = name, vocab, True

@@ -84,8 +84,11 @@ def test_a_failed_capture_falls_back_with_its_cause(monkeypatch, caplog):
 
 
 def test_the_selftest_passes_with_no_ray_grpc_or_pydantic():
-    hide = "import sys; sys.modules.update(dict.fromkeys(['ray', 'grpc', 'pydantic', 'fastapi', 'msgspec', 'llguidance']))"
-    code = f"{hide}; import erne_workers.assembly, runpy; runpy.run_module('erne_workers.selftest', run_name='__main__')"
+    hidden = ["ray", "grpc", "pydantic", "fastapi", "msgspec", "llguidance"]
+    code = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); import erne_workers.assembly; "
+        "runpy.run_module('erne_workers.selftest', run_name='__main__')"
+    )
     result = subprocess.run([sys.executable, "-c", code, "--small"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "draft graphs against eager" in result.stdout and "\n   256" in result.stdout

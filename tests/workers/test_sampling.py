@@ -105,7 +105,7 @@ def test_the_sorted_nucleus_of_a_gpu_is_the_unsorted_one_of_a_cpu():
 
 
 def test_speculated_text_has_the_targets_exact_distribution(tmp_path):
-    """The second and third tokens come from a tree step. Their joint distribution is enumerated by transformers."""
+    """The second and third tokens come from a tree step. transformers gives their joint distribution."""
     model, prompt, first = random_model(tmp_path, initializer_range=0.4), [5, 6, 7], 9
     second = logits_of([*prompt, first], model)[-1].softmax(-1)
     third = torch.stack([logits_of([*prompt, first, token], model)[-1].softmax(-1) for token in range(128)])

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -20,6 +20,8 @@ from erne_cluster.api.options import MAX_BODY_BYTES, Model, parse_json, validate
 from erne_cluster.api.service import Call, Service
 from erne_cluster.router.faults import Failed, Refusal, TooLarge
 from erne_cluster.settings import AutoLimits
+
+Result = TypeVar("Result")
 
 _BODIES = openai.ChatBody, openai.CompletionBody, openai.TokenizeBody, openai.DetokenizeBody, AutoLimits
 _INLINE_BYTES = 16 << 10  # a larger body is parsed in a thread
@@ -37,15 +39,14 @@ async def _read_json(request: Request) -> dict[str, Any]:
     return await _maybe_in_thread(len(body), lambda: parse_json(bytes(body), "the request body"))
 
 
-async def _maybe_in_thread(size: int, work: Callable[[], Any]) -> Any:
+async def _maybe_in_thread(size: int, work: Callable[[], Result]) -> Result:
     return work() if size <= _INLINE_BYTES else await asyncio.to_thread(work)
 
 
 async def _read(request: Request, shape: type[Model]) -> Model:
     data = await _read_json(request)
     size = int(request.headers.get("content-length", MAX_BODY_BYTES))
-    body: Model = await _maybe_in_thread(size, lambda: validate(shape, data))
-    return body
+    return await _maybe_in_thread(size, lambda: validate(shape, data))
 
 
 def _takes(shape: type[BaseModel]) -> dict[str, Any]:

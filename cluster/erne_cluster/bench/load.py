@@ -69,7 +69,7 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        began, first, usage, speculation = time.perf_counter(), 0.0, {}, {}
+        began, first, usage, speculation = time.perf_counter(), 0.0, dict[str, int](), dict[str, int]()
         try:
             async with self._session.post(f"{self.url}/v1/chat/completions", json=body | options) as response:
                 if not response.ok:

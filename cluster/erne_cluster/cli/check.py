@@ -92,7 +92,7 @@ def _check_head(settings: Settings) -> None:
 
 def run(subject: str, args: dict[str, Any], offline: bool, cluster: Path | None, gpu_memory: float) -> None:
     is_config = subject.lower().endswith((".yaml", ".yml")) or Path(subject).is_file()
-    base = read_serve_config(Path(subject)) if is_config else {"model": subject}
+    base: dict[str, Any] = read_serve_config(Path(subject)) if is_config else {"model": subject}
     nested = {
         key: base[key] | value
         for key, value in args.items()

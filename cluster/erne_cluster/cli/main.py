@@ -150,7 +150,7 @@ def bench(
     api_key: ApiKey = None,
 ) -> None:
     """Measure a running server."""
-    flags = dict(locals()) | {"url": url or [LOCAL_URL]}
+    flags: dict[str, Any] = dict(locals()) | {"url": url or [LOCAL_URL]}
     from erne_cluster.cli.bench import run
 
     run(**flags)

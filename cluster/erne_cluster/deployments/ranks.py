@@ -70,7 +70,8 @@ class Ranks:
                 master_listen_fd=listener.detach(),
             )
         for rank in range(1, settings.tp):
-            bundle = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), rank)
+            group: Any = ray.util.get_current_placement_group()
+            bundle = PlacementGroupSchedulingStrategy(group, rank)
             options = settings.verifiers.actor_options | {"scheduling_strategy": bundle, "max_concurrency": 2}
             follower: Any = ray.remote(_Follower).options(**options).remote()
             self._followers.append(follower)

@@ -63,7 +63,8 @@ class Replica:
 
     async def _run(self, secret: str, on_report: Callable[["Replica", Report], None]) -> None:
         async with grpc.aio.insecure_channel(self.member.address, private.OPTIONS) as channel:
-            call = channel.stream_stream(private.METHOD)(metadata=private.credentials(secret))
+            exchange: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(private.METHOD)
+            call = exchange(metadata=private.credentials(secret))
             writer = asyncio.create_task(self._write(call))
             try:
                 async for message in call:

@@ -54,7 +54,7 @@ class Batch:
 def _rows(x: Tensor, indices: Tensor) -> Tensor:
     """x: [B, L, ...]; indices: [B, A] -> [B, A, ...]. Indices past the end read the last row."""
     flat = indices.clamp(max=x.shape[1] - 1) + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
-    return x.flatten(0, 1).index_select(0, flat.flatten()).unflatten(0, indices.shape)
+    return x.flatten(0, 1).index_select(0, flat.flatten()).view(*indices.shape, *x.shape[2:])
 
 
 def _attend(
@@ -73,7 +73,7 @@ def _attend(
         attended = (weights.flatten(2, 3) @ values).unflatten(2, (count, -1))
         for weight, (_, value) in zip(own, later):
             attended = attended + weight * value[:, :, :count]
-    return attended.transpose(1, 2).flatten(2)
+    return torch.flatten(attended.transpose(1, 2), 2)
 
 
 class Student(nn.Module):

@@ -26,7 +26,19 @@ def decode_tensor(message: pb.Tensor) -> Tensor:
 
 
 def encode_request(request: DraftRequest) -> bytes:
-    updates = [pb.Update(**vars(update) | {"shape": str(update.shape or "")}) for update in request.updates]
+    updates = [
+        pb.Update(
+            epoch=u.epoch,
+            start=u.start,
+            tokens=u.tokens,
+            primes=u.primes,
+            shape=str(u.shape or ""),
+            temperature=u.temperature,
+            seed=u.seed,
+            choice=u.choice,
+        )
+        for u in request.updates
+    ]
     features = encode_tensor(request.features)
     return pb.DraftRequest(
         verifier=request.verifier, updates=updates, features=features, released=request.released

@@ -26,9 +26,8 @@ class RemoteLink:
         self._lock = threading.Lock()
         self._bulk_threads = ThreadPoolExecutor(4)
         self._channel = grpc.insecure_channel(address, private.OPTIONS)
-        self._call = self._channel.stream_stream(private.METHOD)(
-            iter(self._outbox.get, None), metadata=private.credentials(secret)
-        )
+        exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(private.METHOD)
+        self._call = exchange(iter(self._outbox.get, None), metadata=private.credentials(secret))
         threading.Thread(target=self._read, name=f"replies from {name}", daemon=True).start()
 
     def submit(self, request: DraftRequest) -> Future[DraftReply]:

@@ -38,7 +38,7 @@ def measure_forward(runner: Runner, max_model_len: int) -> Costs:
     *curve, with_context = np.min([[seconds(step) for step in plans] for _ in range(_ROUNDS)], axis=0)
     rising = np.minimum.accumulate(curve[::-1])[::-1]
     per_entry = max(0.0, float(with_context) - float(np.interp(16, counts, rising))) / (16 * long)
-    points = list(zip(counts, rising.tolist()))
+    points: list[tuple[float, float]] = list(zip(counts, rising.tolist()))
     if runner.token_counts:  # one token more than a bucket holds costs as much as the next bucket
         jumps = [(smaller + 0.5, cost) for smaller, (_, cost) in zip(counts, points[1:])]
         points = sorted(points + jumps)

@@ -124,8 +124,9 @@ class Speculator:
         eligible = [s for s in sequences if s.speculation == "auto" and s.max_depth >= depth]
         if not eligible:
             return {}
-        probe = {eligible[self._steps % len(eligible)]: TreeShape(limits.max_nodes, depth, limits.top_k)}
-        cost = costs.wire + costs.draft.seconds(1, *probe.values(), self.drafters.backlog(probe))
+        shape = TreeShape(limits.max_nodes, depth, limits.top_k)
+        probe = {eligible[self._steps % len(eligible)]: shape}
+        cost = costs.wire + costs.draft.seconds(1, shape, self.drafters.backlog(probe))
         self._next_probe = self._clock() + cost / PROBE_SHARE
         return probe
 
@@ -140,7 +141,7 @@ class Speculator:
             self._stats.seconds["wire"] += max(0.0, round_trip - reply.seconds)
             if len(shapes := {round_.shapes[sequence] for sequence in ticket.sequences}) == 1:
                 slots = sum(len(update.tokens) for update in ticket.updates)
-                self.costs.saw_draft(len(ticket.updates), *shapes, slots, reply, round_trip)
+                self.costs.saw_draft(len(ticket.updates), shapes.pop(), slots, reply, round_trip)
             for sequence, tree in drafted.items():
                 levels = round_.shapes[sequence].levels
                 unmarked = self._unmarked.setdefault(sequence, deque())
