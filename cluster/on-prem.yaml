@@ -21,8 +21,9 @@ setup_commands: [bash ~/erne/cluster/node install]
 head_setup_commands: []
 worker_setup_commands: []
 head_start_ray_commands:
+  # Ray's newer autoscaler counts the head as one of these workers, and so leaves a worker unstarted.
   - >-
-    bash ~/erne/cluster/node head --resources='{"erne_router": 1, "erne_drafter": 8}'
+    RAY_enable_autoscaler_v2=0 bash ~/erne/cluster/node head --resources='{"erne_router": 1, "erne_drafter": 8}'
 worker_start_ray_commands:
   - >-
     bash ~/erne/cluster/node worker --resources='{"erne_verifier": 8}'

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator, model_validator
 
 from erne_cluster.validation import Strict, explain
-from erne_workers.config import EngineConfig
+from erne_workers.config import NO_HEAD, EngineConfig
 from erne_workers.errors import ConfigError
 from erne_workers.heads import DEFAULT_MODEL
 from erne_workers.models.head_checkpoint import HeadOverrides
@@ -160,7 +160,10 @@ class Settings(Strict):
             raise ValueError("verifiers.gpus must be 1 when tp is above 1: NCCL ranks cannot share a GPU")
         if self.device == "cuda" and not self.verifiers.gpus:
             raise ValueError("device is cuda, but verifiers.gpus is 0")
-        if self.engine().head_source is None and (self.head is None and self.speculation != "off"):
+        speculation = parse_speculation(self.speculation)
+        if self.head == NO_HEAD and speculation not in ("auto", "off"):
+            raise ValueError(f"speculation {self.speculation} needs a head, but head is {NO_HEAD}")
+        if self.head is None and self.engine().head_source is None and speculation != "off":
             raise ValueError(
                 f"no head is bundled for {self.model}: name one with --head, "
                 "make one with `erne train`, or decode plainly with --head none"

@@ -69,6 +69,9 @@ def fake_cluster():
         },
         "auth": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
+        "file_mounts_sync_continuously": False,
+        "docker": {},
     }
 
 

@@ -56,7 +56,7 @@ def tiny_with_tokenizer(folder, template=TEMPLATE):
     shutil.copytree(TINY / "target", folder)
     vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, "<end>": 3} | {chr(n): n for n in range(4, VOCAB)}
     inner = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
-    inner.decoder = decoders.Fuse()
+    inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, chat_template=template, **special

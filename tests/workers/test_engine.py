@@ -47,7 +47,7 @@ def test_no_setting_changes_the_text(plain, head, speculation):
 
 
 @pytest.mark.parametrize("samples_ahead", [False, True])
-@pytest.mark.parametrize("settings", [{}, {"prefill_chunk": 7}, {"kv_tokens": 112, "max_model_len": 80}])
+@pytest.mark.parametrize("settings", [{}, {"prefill_chunk": 7}])
 def test_deep_accepted_paths(plain, settings, samples_ahead):
     prophet = Prophet(REQUESTS, plain)
     engine = engine_with([prophet], tiny_config(**settings))
@@ -55,7 +55,16 @@ def test_deep_accepted_paths(plain, settings, samples_ahead):
     events = engine.generate(with_speculation(REQUESTS, "tree:12"))
     assert tokens_of(events) == plain
     assert accepted_length(events) > 3
-    assert (engine.stats.preemptions > 0) == ("kv_tokens" in settings)
+    assert engine.scheduler.pool.in_use == 0 and not prophet.held
+
+
+def test_preemption_among_deep_accepted_paths():
+    requests = mixed_requests(6, 80, speculation="tree:12")
+    plain = tokens_of(tiny_engine(None).generate(with_speculation(requests, "off")))
+    prophet = Prophet(requests, plain)
+    engine = engine_with([prophet], tiny_config(kv_tokens=160, max_model_len=128))
+    events = engine.generate(requests)
+    assert tokens_of(events) == plain and accepted_length(events) > 3 and engine.stats.preemptions > 2
     assert engine.scheduler.pool.in_use == 0 and not prophet.held
 
 

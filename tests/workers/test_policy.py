@@ -52,6 +52,7 @@ def test_depth_falls_with_load_to_zero():
 def test_a_useless_head_or_a_slow_link_means_no_speculation():
     assert depth(1, learnt(0.0)) == 0
     assert depth(1, learnt(0.6), replace(CPU, wire=0.05)) == 0
+    assert depth(1, learnt(0.6), replace(CPU, priming=0.05)) == 0
 
 
 def test_limits_and_the_ceiling_bind():

@@ -173,6 +173,9 @@ def train(
     shard_chats: Annotated[int, Option(min=1, help="Chats generated, and held in memory, at a time.")] = 256,
     batch_tokens: Annotated[int, Option(min=1)] = 2560,
     learning_rate: Annotated[float, Option(min=0)] = 3e-3,
+    final_temperature: Annotated[
+        float, Option(min=0.05, help="Of the target, late in training. Below 1 favours greedy requests.")
+    ] = 1.0,
     seed: int = 0,
     dtype: Dtype = None,
     chat_template: ChatTemplate = None,
@@ -186,7 +189,9 @@ def train(
     train(
         out,
         CorpusRecipe(model, source, chat_template, answer_tokens, prompt_tokens, shard_chats, seed),
-        FitRecipe(tokens, epochs, draft_vocab, unroll, batch_tokens, learning_rate, window),
+        FitRecipe(
+            tokens, epochs, draft_vocab, unroll, batch_tokens, learning_rate, window, final_temperature
+        ),
         Settings.parse({"dtype": dtype}).dtype,
     )
 

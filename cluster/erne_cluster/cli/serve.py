@@ -11,11 +11,6 @@ def _greet(settings: Settings) -> None:
     url, address = f"http://{host}:{settings.port}", f"{host}:{settings.grpc_port}"
     drafter = f"{settings.drafter} drafter" if settings.engine().head_source else "no head"
     key = ' -H "Authorization: Bearer $ERNE_API_KEY"' if settings.key else ""
-    warning = (
-        ""
-        if settings.key or settings.loopback_only
-        else "Anyone who can reach these ports may call: see --api-key.\n"
-    )
     print(
         f"""
 Erne is serving {settings.name} (speculation {settings.speculation}, {drafter}).
@@ -24,7 +19,7 @@ Erne is serving {settings.name} (speculation {settings.speculation}, {drafter}).
   OpenAI  base_url {url}/v1
   curl    curl {url}/v1/chat/completions{key} -d '{{"messages": [{{"role": "user", "content": "Hi"}}]}}'
 
-{warning}Ctrl-C stops it.""",
+Ctrl-C stops it.""",
         flush=True,
     )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
@@ -26,11 +27,16 @@ def replicas_for(loads: Collection[float], target_load: float, current: int) -> 
     return max(1, min(current, math.ceil(needed / _SHRINK_MARGIN)))
 
 
-def scale_by_load(context: AutoscalingContext, target_load: float) -> tuple[int, dict[str, Any]]:
+@dataclass
+class ScaleByLoad:
     """Serve applies the delays and the bounds."""
-    loads = (context.aggregated_metrics or {}).get(LOAD, {})
-    running = [loads[replica] for replica in context.running_replicas if replica in loads]
-    return replicas_for(running, target_load, context.target_num_replicas), {}
+
+    target_load: float
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        loads = (context.aggregated_metrics or {}).get(LOAD, {})
+        running = [loads[replica] for replica in context.running_replicas if replica in loads]
+        return replicas_for(running, self.target_load, context.target_num_replicas), {}
 
 
 def scaling_options(pool: Pool) -> dict[str, Any]:
@@ -46,7 +52,7 @@ def scaling_options(pool: Pool) -> dict[str, Any]:
             "metrics_interval_s": interval,
             "look_back_period_s": 3 * interval,
             "policy": {
-                "policy_function": f"{__name__}:{scale_by_load.__name__}",
+                "policy_function": f"{__name__}:{ScaleByLoad.__name__}",
                 "policy_kwargs": {"target_load": pool.target_load},
             },
         }

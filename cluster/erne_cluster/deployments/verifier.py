@@ -31,6 +31,7 @@ class Verifier:
         engine = build_engine(
             config, runner, links, remote=bool(drafters), bulk_bytes=settings.object_store_bytes
         )
+        engine.grammars.prepare()
         self._loop = VerifierLoop(engine, host, self._directory.secret)
 
         if drafters:

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -25,9 +25,15 @@ class Checkpoint:
 
     def __init__(self, source: str) -> None:
         self.source = source
+        self._found: dict[str, Path | None] = {}
         self._pickled: dict[str, dict[str, Tensor]] = {}
 
     def find(self, filename: str) -> Path | None:
+        if filename not in self._found:  # each look may be a request to the hub
+            self._found[filename] = self._fetch(filename)
+        return self._found[filename]
+
+    def _fetch(self, filename: str) -> Path | None:
         folder = Path(self.source).expanduser()
         if folder.is_dir():
             return folder / filename if (folder / filename).is_file() else None
@@ -71,23 +77,26 @@ class Checkpoint:
             if index := self.read_json(f"{filename}.index.json"):
                 return dict(index["weight_map"])
             if self.find(filename):
-                with self._open(filename) as tensors:
-                    return dict.fromkeys(tensors, filename)
+                with self._open(filename) as (names, _):
+                    return dict.fromkeys(names, filename)
         raise CheckpointError(f"{self.source} has neither model.safetensors nor pytorch_model.bin")
 
     @contextmanager
-    def _open(self, filename: str) -> Iterator[Mapping[str, Any]]:
-        """Tensors or slice readers by name. Closing a file after each read keeps its pages out of memory."""
+    def _open(self, filename: str) -> Iterator[tuple[Iterable[str], Callable[[str], Any]]]:
+        """The names, and a way to get each tensor or a reader of its slices.
+
+        Closing a file after each read keeps its pages out of memory.
+        """
         if (path := self.find(filename)) is None:
             raise CheckpointError(f"{self.source}: {filename} is missing")
         try:
             if filename.endswith(".safetensors"):
                 with safe_open(path, framework="pt") as file:
-                    yield {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                    yield file.keys(), file.get_slice
             else:
                 if filename not in self._pickled:
                     self._pickled[filename] = torch.load(path, "cpu", weights_only=True, mmap=True)
-                yield self._pickled[filename]
+                yield self._pickled[filename].keys(), self._pickled[filename].__getitem__
         except (SafetensorError, RuntimeError, OSError, pickle.UnpicklingError) as error:
             raise CheckpointError(
                 f"{self.source}: {filename} is truncated, damaged or not plain tensors: {first_line(error)}"
@@ -96,13 +105,13 @@ class Checkpoint:
     def shape(self, name: str) -> Shape:
         if name not in self.files:
             raise CheckpointError(f"{self.source}: tensor {name} is missing")
-        with self._open(self.files[name]) as tensors:
-            tensor = tensors[name]
+        with self._open(self.files[name]) as (_, get):
+            tensor = get(name)
             return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
 
     def read(self, name: str, region: Region = (slice(None),)) -> Tensor:
-        with self._open(self.files[name]) as tensors:
-            tensor: Tensor = tensors[name][region]
+        with self._open(self.files[name]) as (_, get):
+            tensor: Tensor = get(name)[region]
             return tensor
 
     def require(self, shapes: Mapping[str, Shape]) -> None:

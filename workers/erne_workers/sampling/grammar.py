@@ -35,7 +35,7 @@ class Grammar:
 
 
 class Grammars:
-    """Starts grammars for one model. Its tokenizer is read when the first is wanted."""
+    """Starts grammars for one model."""
 
     def __init__(self, model: Checkpoint, vocab_size: int) -> None:
         self._model, self._vocab_size = model, vocab_size
@@ -48,6 +48,10 @@ class Grammars:
 
         tokenizer = load_tokenizer(self._model)
         return from_tokenizer(tokenizer, self._vocab_size, eos_token_ids(self._model, tokenizer))
+
+    def prepare(self) -> None:
+        """Read the tokenizer now. That takes seconds, which would hold up every stream if a request did it."""
+        self._tokenizer  # noqa: B018
 
     def start(self, source: str, output: Sequence[int]) -> Grammar:
         from llguidance import LLMatcher

@@ -27,6 +27,7 @@ A draft head for speculative decoding. It changes how fast that model answers, n
 |---|---|
 | Corpus | {tokens:,} tokens. Prompts: {prompts}. Answers: the model's own |
 | Training | {fit.epochs:g} epochs, {fit.unroll} unrolled steps, learning rate {fit.learning_rate:g} |
+| Temperature of the target, late in training | {fit.final_temperature:g} |
 | Draft vocabulary | {vocabulary:,} tokens |
 | Attention window | {fit.window} tokens |
 | Held-out greedy acceptance, by draft position | {acceptance} |

@@ -123,11 +123,12 @@ class Trainer:
         batch = self._batch(
             self._batches[number % len(self._batches)], random.Random(f"{self.seed}/batch {number}")
         )
+        decay = (1 - self.step / self.steps) / DECAY_SHARE
         with self._autocast():
-            loss = self._model(batch, self.recipe.unroll)
+            loss = self._model(batch, self.recipe.unroll, self.recipe.final_temperature if decay < 1 else 1.0)
         self.accelerator.backward(loss)
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
-        share = min(1, (self.step + 1) / WARMUP_STEPS, (1 - self.step / self.steps) / DECAY_SHARE)
+        share = min(1, (self.step + 1) / WARMUP_STEPS, decay)
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = self.recipe.learning_rate * share
             optimizer.step()

@@ -129,11 +129,11 @@ class Student(nn.Module):
                 queries, key, value = self._heads(qkv, slots + step + 1)
                 later.append((key.transpose(1, 2)[:, :, :, None], value.transpose(1, 2)[:, :, :, None]))
 
-    def forward(self, batch: Batch, steps: int) -> Tensor:
+    def forward(self, batch: Batch, steps: int, temperature: float) -> Tensor:
         """Cross-entropy against the target's distribution over the draft vocabulary."""
         first = int(batch.slots.min())
         with torch.no_grad():  # lm_head is the target's own rows
-            final = batch.states[:, first:, len(self.tap_scale) :].contiguous()
+            final = batch.states[:, first:, len(self.tap_scale) :].contiguous() / temperature
             teacher = self.head.lm_head.forward(final).softmax(-1)
         loss = torch.zeros((), device=teacher.device)
         for step, logits in enumerate(self.unroll(batch, steps, THINNING)):

@@ -47,6 +47,7 @@ class Costs:
     seconds: tuple[float, ...] = (1e-2, 2e-2)
     per_entry: float = 0.0  # for one token to attend to one more cache entry
     per_sequence: float = 0.0  # scheduling and sampling
+    priming: float = 0.0  # a step's share of bringing the drafter up to date
     wire: float = 0.0  # a round trip to the drafter, less the drafting
     draft: DraftCosts = field(default_factory=DraftCosts)
     drafter_has_own_device: bool = False
@@ -94,7 +95,7 @@ def _best_at(
         # A narrow search is cheaper, but finds the best nodes only while few are wanted.
         found = drafts <= max(1, batch * depth * top_k * NARROW_SHARE if top_k < limits.top_k else math.inf)
         shape = TreeShape(min(limits.max_nodes, 1 + top_k + (depth - 1) * top_k**2), depth, top_k)
-        drafting = costs.draft.seconds(math.ceil(batch), shape)
+        drafting = costs.draft.seconds(math.ceil(batch), shape) + costs.priming
         hidden = costs.wire + drafting * costs.drafter_has_own_device if overlap else 0.0
         seconds = np.maximum(verifying, hidden) + costs.wire + drafting - hidden
         rate = float((tokens / seconds)[found].max())

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from erne_workers.tree import Tree, TreeShape
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 MIN_WAIT = 0.1  # seconds; under `auto` a tree is late after this, or after WAIT_FACTOR times its usual time
 WAIT_FACTOR = 5
 RECONSIDER_STEPS = 32
+PRIMING_PAYBACK_STEPS = 32
 PROBE_SHARE = 0.01  # of the time, for full-size drafts that keep the deeper levels calibrated
 PROBE_WEIGHT = 4.0
 POOR_FIRST_DRAFTS = 0.05  # a head whose first level matches less often than this is probably the wrong one
@@ -95,7 +96,8 @@ class Speculator:
         streams -= streams % (1 << max(0, streams.bit_length() - 3))  # like sizes share a choice
         key = streams, self.ceiling, self.limits
         if key not in self._choices:
-            gives = self._calibration.gives()
+            gives, backlog = self._calibration.gives(), self.drafters.backlog(decoding)
+            costs = replace(costs, priming=costs.draft.per_slot * backlog / PRIMING_PAYBACK_STEPS)
             self._choices[key] = choose(
                 streams, context, self.ceiling, costs, gives, self.limits, self.choice
             )
