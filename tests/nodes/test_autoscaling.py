@@ -132,7 +132,7 @@ def test_verifiers_and_nodes_follow_the_load(tmp_path, started):
     client, options = Client(), {"max_tokens": 40, "temperature": 0, "speculation": "chain:2", "timeout": 120}
     alone = client.generate("one, two, three,", **options)
     assert alone.speculation.drafted == 0 and status()["drafters"] == [] and raylets() == 2
-    own = {key: value for key, value in environment.items() if "_ID" not in key}
+    own = {key: value for key, value in environment.items() if "_ID" not in key and "OSX_CLUSTER" not in key}
     join = [
         "start",
         "--address=127.0.0.1:6379",

@@ -73,9 +73,9 @@ def command(model, out, *flags):
     return ["-m", "erne_cluster", "train", str(model), "--out", str(out), *SMALL, *flags]
 
 
-def accepted_with(model, head):
+def accepted_with(model, head, texts=("Why is it so?", "What of it?", "Tell me more.")):
     engine = local_engine(tiny_config(head, model), Costs())
-    prompts = [[1, *text.encode(), 2, 1] for text in ("Why is it so?", "What of it?", "Tell me more.")]
+    prompts = [[1, *text.encode(), 2, 1] for text in texts]
     return accepted_length(engine.generate(Request(str(p), p, 24, speculation="tree:8") for p in prompts))
 
 
@@ -127,4 +127,5 @@ def test_two_processes_train_from_a_prompt_file(tmp_path):
     subprocess.run([*launch, *command(model, tmp_path / "head", *flags)], check=True)
     assert json.loads((tmp_path / "head/work/fit/recipe.json").read_text())["processes"] == 2
     assert len(list((tmp_path / "head/work/corpus").glob("shard-*"))) == 3
-    assert accepted_with(model, tmp_path / "head") > accepted_with(model, "eagle3") + 0.3
+    unseen = [f"What is {n} and {n * n}?" for n in range(50, 58)]
+    assert accepted_with(model, tmp_path / "head", unseen) > accepted_with(model, "eagle3", unseen) + 0.3

@@ -10,6 +10,15 @@ from erne_cluster.bench.results import Row
 from erne_workers.verifier.stats import PHASES
 
 
+def _label(row: Row, rows: list[Row]) -> str:
+    """Names the server too, unless it is the only Erne."""
+    server = row.url.partition("://")[2]
+    if row.speculation is None:
+        return server
+    alone = all(other.url == row.url for other in rows if other.speculation)
+    return row.speculation if alone else f"{server} {row.speculation}"
+
+
 def _table(title: str, *columns: str) -> Table:
     table = Table("Load", "Setting", title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for column in columns:
@@ -30,7 +39,7 @@ def speed_table(rows: list[Row]) -> Table:
         )
         table.add_row(
             str(row.load),
-            escape(row.setting),
+            escape(_label(row, rows)),
             f"{row.tokens_per_second:.1f}",
             f"{row.tokens_per_second / baseline:.2f}x" if baseline else "",
             f"{first['p50']:.0f} / {first['p99']:.0f}",
@@ -49,7 +58,7 @@ def step_table(rows: list[Row]) -> Table:
     for row in rows:
         phases = (f"{row.step_ms[phase]:.1f}" if phase in row.step_ms else "" for phase in PHASES)
         positions = " ".join(f"{100 * share:.0f}" for share in row.acceptance_by_position[:8])
-        table.add_row(str(row.load), escape(row.setting), *phases, positions)
+        table.add_row(str(row.load), escape(_label(row, rows)), *phases, positions)
     return table
 
 
@@ -58,8 +67,8 @@ def plot_frontier(rows: list[Row], path: Path) -> None:
 
     figure = Figure(figsize=(7, 4.4), layout="constrained")
     axes = figure.subplots()
-    for setting in dict.fromkeys(row.setting for row in rows):
-        own = [row for row in rows if row.setting == setting]
+    for setting in dict.fromkeys(_label(row, rows) for row in rows):
+        own = [row for row in rows if _label(row, rows) == setting]
         points = [(row.time_per_output_token_ms["p50"], row.tokens_per_second) for row in own]
         axes.plot(
             *zip(*points),

@@ -44,10 +44,6 @@ class Row:
     def load(self) -> Load:
         return Load(self.concurrency, self.rate)
 
-    @property
-    def setting(self) -> str:
-        return self.speculation or self.url.partition("://")[2]
-
 
 def summarize(
     url: str,

@@ -20,7 +20,9 @@ class Ingress(InferenceMethods):
     def __init__(self, settings: Settings, *_deployed_with_it: object) -> None:
         quieten_refusals()
         if not settings.key and not settings.loopback_only:
-            logger.warning("Anyone who can reach %s may call: the router's node has no ERNE_API_KEY.", settings.host)
+            logger.warning(
+                "Anyone who can reach %s may call: the router's node has no ERNE_API_KEY.", settings.host
+            )
         self._directory = Directory()
         self.service = Service(settings, Router(settings, self._directory.secret))
         self._ticking = asyncio.get_running_loop().create_task(self._tick())

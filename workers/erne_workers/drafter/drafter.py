@@ -59,6 +59,7 @@ class Drafter:
 
     @torch.inference_mode()
     def draft(self, requests: Sequence[DraftRequest]) -> list[DraftReply]:
+        self.backend.make_current()
         began = time.perf_counter()
         jobs = []
         for request in requests:

@@ -24,6 +24,11 @@ class Backend:
     dtype: torch.dtype = torch.float32
     kernels: Kernels = field(default_factory=Kernels)
 
+    def make_current(self) -> None:
+        """CUDA's current device is for each thread, and Triton launches on it."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype)
 

@@ -13,7 +13,7 @@ from erne_workers.tree import Tree, TreeShape
 from erne_workers.verifier.policy import Costs
 
 _TOKEN_COUNTS = (1, 4, 8, 12, 16, 24, 32, 64, 128)
-_ROUNDS = 4
+_ROUNDS = 6
 _SMOOTHING = 0.05
 
 

@@ -47,6 +47,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
+        self.runner.backend.make_current()
         batch = self.scheduler.schedule()
         trees = self.speculator.propose(batch.decoding, sum(chunk for _, chunk in batch.prefilling))
         spans = {sequence: self._tree_span(sequence, tree) for sequence, tree in trees.items()}
