@@ -29,6 +29,7 @@ _RAY_TUNING = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
+    "RAY_worker_niceness": "0",  # by default, even Ray's own housekeeping would interrupt a step
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }

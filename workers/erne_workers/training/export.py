@@ -46,6 +46,7 @@ def export_head(
     tensors["t2d"] = torch.zeros(config.target.vocab_size, dtype=torch.bool).index_fill_(0, token_ids, True)
     with atomically(out / "model.safetensors") as partial:
         save_file(tensors, partial, {"format": "pt"})
+        partial.chmod(0o644)  # safetensors writes for the owner alone
 
     sizes = config.sizes
     description = {

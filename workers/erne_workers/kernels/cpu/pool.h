@@ -5,6 +5,8 @@
 #pragma once
 #include <immintrin.h>
 #include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -14,6 +16,7 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 class Pool {
  public:
@@ -22,7 +25,8 @@ class Pool {
   void resize(int threads) {
     std::lock_guard<std::mutex> lock(caller_);
     threads_ = std::clamp(threads, 1, kMaxThreads);
-    for (; started_ < threads_; ++started_) std::thread(&Pool::help, this, started_).detach();
+    sched_getaffinity(0, sizeof allowed_, &allowed_);
+    while (int(helpers_.size()) + 1 < threads_) helpers_.emplace_back(&Pool::help, this, helpers_.size() + 1);
   }
 
   // Calls task(i) for every i below count. Each thread starts on a contiguous share.
@@ -35,6 +39,7 @@ class Pool {
     unfinished_ = count;
     for (int t = 0; t < threads_; ++t)
       shares_[t].range = uint64_t(count * (t + 1) / threads_) << 32 | uint64_t(count * t / threads_);
+    keep_helpers_off(sched_getcpu());
     ++job_;
     if (sleepers_ > 0) syscall(SYS_futex, &job_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
     work(0);
@@ -51,6 +56,15 @@ class Pool {
   struct alignas(64) Share {
     std::atomic<uint64_t> range{0};
   };
+
+  // Linux likes to wake a thread on its waker's core, and takes milliseconds to move it to an idle one.
+  void keep_helpers_off(int core) {
+    if (core == callers_core_ || core < 0 || CPU_COUNT(&allowed_) < 2) return;
+    callers_core_ = core;
+    cpu_set_t others = allowed_;
+    CPU_CLR(core, &others);
+    for (auto& helper : helpers_) pthread_setaffinity_np(helper.native_handle(), sizeof others, &others);
+  }
 
   void work(int self) {
     const int threads = threads_;
@@ -85,7 +99,9 @@ class Pool {
   alignas(64) std::atomic<int> job_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};
   std::atomic<int> sleepers_{0}, threads_{1};
-  int started_ = 1;
+  std::vector<std::thread> helpers_;
+  cpu_set_t allowed_{};
+  int callers_core_ = -1;
   const void* task_ = nullptr;
   void (*call_)(const void*, int64_t) = nullptr;
   std::mutex caller_;
