@@ -69,6 +69,7 @@ def run(
     options: dict[str, Any],
 ) -> None:
     console = Console(highlight=False)
+    console.width -= 2  # a space that hangs past a full row would wrap, and spoil the redrawing
     messages = [{"role": "system", "content": system}] if system else []
     with Client(address, api_key=api_key) as client:
 

@@ -182,7 +182,7 @@ class Speculator:
         self._first_drafts += 1
         self._first_matches += matched
         if (
-            self._first_drafts in (100, 10_000)
+            self._first_drafts in (30, 1000)
             and self._first_matches < POOR_FIRST_DRAFTS * self._first_drafts
         ):
             logger.warning(
