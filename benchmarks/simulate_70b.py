@@ -17,7 +17,7 @@ from erne_workers.runtime.graphs import TOKEN_BUCKETS
 from erne_workers.runtime.memory import RankMemory
 from erne_workers.transport.messages import DraftCosts
 from erne_workers.tree import Tree, TreeShape
-from erne_workers.verifier.calibration import Calibration
+from erne_workers.verifier.calibration import Calibration, Outcome
 from erne_workers.verifier.policy import Choice, Costs, Limits, choose, depth_ceiling, share_nodes
 
 # Assumptions.
@@ -98,7 +98,13 @@ def simulate(
 ) -> tuple[Choice, float, float]:
     """The policy's choice, the tokens a second that it gets from drawn trees, and its nodes a tree."""
     choice = choose(
-        streams, CONTEXT, depth_ceiling(streams, limits), costs, calibration.gives(), limits, Choice()
+        streams,
+        CONTEXT,
+        depth_ceiling(streams, limits),
+        costs,
+        calibration.gives(limits.widths),
+        limits,
+        Choice(),
     )
     if choice.shape is None:
         return choice, choice.tokens_per_second, 1
@@ -121,7 +127,7 @@ def simulate(
 def main() -> None:
     rng, full, calibration = random.Random(0), TreeShape(48, 7, 8), Calibration()
     drafts = [draft(rng, full) for _ in range(600)]
-    calibration.learn([(tree, full.levels, following) for tree, following in drafts])
+    calibration.learn([Outcome(tree, full, following) for tree, following in drafts], LIMITS.widths)
     print(f"Simulated. Accepted length at {full}: {1 + np.mean([accepted(*one) for one in drafts]):.2f}\n")
     print(" | Ranks | Streams | Plain | Colocated | Remote | Colocated/GPU | Remote/GPU | Remote's choice |")
     print("|---|---|---|---|---|---|---|---|")

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from erne_workers.errors import ConfigError
-from erne_workers.transport.messages import DraftCosts
+from erne_workers.transport.messages import DraftCosts, DraftReply
 from erne_workers.tree import Tree, TreeShape, parse_speculation
-from erne_workers.verifier.calibration import Calibration
+from erne_workers.verifier.calibration import Calibration, Outcome
+from erne_workers.verifier.costs import CostTracker
 from erne_workers.verifier.policy import Choice, Costs, Limits, choose, depth_ceiling, share_nodes
 from tests.support.engines import (
     Prophet,
@@ -23,6 +24,7 @@ from tests.support.engines import (
 
 CPU = Costs((1, 16, 128), (0.008, 0.010, 0.060), wire=5e-4, draft=DraftCosts(5e-4, 3e-5))
 WIDE = Costs((1, 32, 512), (0.010, 0.010, 0.080), draft=DraftCosts(1e-4))
+WIDTHS = Limits().widths
 CHAIN = Tree([0, 1, 2, 3, 4, 5, 6], [-1, 0, 1, 2, 3, 4, 5], [-0.5 * depth for depth in range(7)])
 
 
@@ -30,17 +32,48 @@ def learnt(chance):
     """A head that claims 0.6 at each level, and is right with `chance`."""
     rng, calibration = random.Random(0), Calibration()
     for _ in range(1500):
-        calibration.learn([(CHAIN, 6, [token * (rng.random() < chance) for token in range(1, 7)])])
+        following = [token * (rng.random() < chance) for token in range(1, 7)]
+        calibration.learn([Outcome(CHAIN, TreeShape(7, 6, 4), following)], WIDTHS)
     return calibration
 
 
 def depth(streams, calibration, costs=CPU, limits=None, ceiling=6):
-    return choose(streams, 100, ceiling, costs, calibration.gives(), limits or Limits(), Choice()).depth
+    return choose(streams, 100, ceiling, costs, calibration.gives(WIDTHS), limits or Limits(), Choice()).depth
 
 
 def test_chances_follow_what_was_accepted_not_what_was_claimed():
     assert learnt(0.85).chances(CHAIN)[:3] == pytest.approx([0.85, 0.72, 0.61], abs=0.05)
     assert learnt(0.0).chances(CHAIN).max() < 0.01
+
+
+def test_chains_do_not_hide_what_a_wider_search_finds():
+    bushy = Tree([0, 1, 2, 3, 4, 5], [-1, 0, 0, 1, 2, 0], [0, -0.7, -1.0, -1.2, -1.5, -2.0])
+    calibration = Calibration()
+    calibration.learn([Outcome(bushy, TreeShape(8, 2, 4), [2, 4])] * 1000, WIDTHS)
+
+    def nodes():
+        return [calibration.gives(WIDTHS).nodes[top_k][:2].sum() for top_k in WIDTHS]
+
+    assert nodes() == pytest.approx([2, 4, 5], abs=0.01)
+    calibration.learn([Outcome(CHAIN.first(3), TreeShape(3, 2, 1), [1, 2])] * 5000, WIDTHS)
+    assert nodes() == pytest.approx([2, 4, 5], abs=0.01)
+
+
+def test_costs_follow_what_steps_really_take():
+    """Here the start-up curve is too flat, and a tree costs the host far more than was guessed."""
+    rng, tracker, shape = random.Random(0), CostTracker(Costs((1, 65), (0.008, 0.024))), TreeShape(4, 3, 1)
+    for _ in range(3000):
+        streams, tokens, stall = rng.choice([1, 16]), rng.choice([1, 8, 65]), rng.random() < 0.005
+        tracker.saw_pass(tokens, 0, 0.008 + 0.0005 * (tokens - 1) + stall)
+        tracker.saw_rest(streams, 0, 0.0004 + 0.00005 * streams)
+        tracker.saw_rest(streams, streams, 0.0009 + 0.00025 * streams)
+        reply = DraftReply([], 0.003, DraftCosts(per_level=0.0005))
+        tracker.saw_draft(streams, shape, 0, reply, 0.005 + 0.0001 * streams)
+    costs = tracker.current()
+    assert [*costs.seconds, costs.per_sequence] == pytest.approx([0.0084, 0.0404, 0.00005], rel=0.1)
+    assert [costs.wire, costs.per_tree, costs.draft.per_level] == pytest.approx(
+        [0.0025, 0.0003, 0.001], rel=0.1
+    )
 
 
 def test_depth_falls_with_load_to_zero():
@@ -67,7 +100,7 @@ def test_limits_and_the_ceiling_bind():
 
 
 def test_noisy_costs_do_not_make_it_oscillate():
-    rng, gives = random.Random(0), learnt(0.6).gives()
+    rng, gives = random.Random(0), learnt(0.6).gives(WIDTHS)
     for streams in (1, 2, 4, 8, 12, 16, 24):
         choice, depths = Choice(), []
         for _ in range(40):
@@ -82,7 +115,7 @@ def test_noisy_costs_do_not_make_it_oscillate():
 
 
 def test_overlap_only_where_the_wait_is_worth_hiding():
-    gives = learnt(0.9).gives()
+    gives = learnt(0.9).gives(WIDTHS)
     overlaps = [
         choose(16, 100, 6, replace(WIDE, wire=wire), gives, Limits(), Choice()).overlap
         for wire in (2e-4, 0.012)

@@ -50,7 +50,7 @@ class Grammars:
         return from_tokenizer(tokenizer, self._vocab_size, eos_token_ids(self._model, tokenizer))
 
     def prepare(self) -> None:
-        """Read the tokenizer now. That takes seconds, which would hold up every stream if a request did it."""
+        """Read the tokenizer now. That takes seconds, and within a request would hold up every stream."""
         self._tokenizer  # noqa: B018
 
     def start(self, source: str, output: Sequence[int]) -> Grammar:

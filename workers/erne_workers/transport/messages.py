@@ -54,9 +54,12 @@ class DraftCosts:
     per_row: float = 0.0
     per_slot: float = 0.0
 
-    def seconds(self, sequences: int, shape: TreeShape, slots: int = 0) -> float:
+    def terms(self, sequences: int, shape: TreeShape, slots: int = 0) -> tuple[float, float, float]:
         rows = sequences * (1 + (shape.levels - 1) * shape.top_k)
-        return shape.levels * self.per_level + rows * self.per_row + slots * self.per_slot
+        return shape.levels * self.per_level, rows * self.per_row, slots * self.per_slot
+
+    def seconds(self, sequences: int, shape: TreeShape, slots: int = 0) -> float:
+        return sum(self.terms(sequences, shape, slots))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """What a step costs on this device: measured at start-up, and kept current."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from operator import mul
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from erne_workers.verifier.policy import Costs
 _TOKEN_COUNTS = (1, 4, 8, 12, 16, 24, 32, 64, 128)
 _ROUNDS = 6
 _SMOOTHING = 0.05
+_STALL = 5e-3
+_FIXED, _EACH = 4e-4, 4e-5  # first guesses at what the host spends on a step, and on each sequence in it
 
 
 def measure_forward(runner: Runner, max_model_len: int) -> Costs:
@@ -45,40 +49,61 @@ def measure_forward(runner: Runner, max_model_len: int) -> Costs:
     return Costs(tuple(tokens for tokens, _ in points), tuple(cost for _, cost in points), per_entry)
 
 
-def _follow(estimate: float, sample: float, floor: float = 0.0) -> float:
-    """A moving average that one stall cannot throw far."""
-    return estimate + _SMOOTHING * (min(sample, 3 * estimate + floor) - estimate)
+class _Fit:
+    """Seconds as a sum of terms, each with a factor that follows the samples: normalized least mean squares.
+
+    A term is given in seconds as first guessed, so the largest terms take most of each correction.
+    """
+
+    def __init__(self, terms: int) -> None:
+        self.factors = [1.0] * terms
+
+    def predict(self, terms: Sequence[float]) -> float:
+        return float(sum(map(mul, self.factors, terms)))
+
+    def follow(self, terms: Sequence[float], seconds: float) -> None:
+        if size := sum(map(mul, terms, terms)):
+            expected = self.predict(terms)
+            error = min(seconds - expected, expected + _STALL)  # so that one stall cannot throw it far
+            pull = _SMOOTHING * error / size
+            self.factors = [max(0.1, factor + pull * term) for factor, term in zip(self.factors, terms)]
 
 
 class CostTracker:
     def __init__(self, measured: Costs) -> None:
-        self._measured = measured
-        self._draft = DraftCosts()
-        self._forward_scale = self._draft_scale = 1.0
-        self._per_sequence = 0.0
-        self._wire: float | None = None
+        self._measured, self._drafter_says = measured, DraftCosts()
+        self._forward, self._draft = _Fit(3), _Fit(3)
+        self._wire, self._plain, self._speculating = _Fit(2), _Fit(2), _Fit(2)
 
     def current(self) -> Costs:
-        forward, draft = self._forward_scale, self._draft_scale
+        (base, rise, attention), least = self._forward.factors, self._measured.seconds[0]
+        floor = base * least + self._plain.predict([_FIXED, 0])
         return replace(
             self._measured,
-            seconds=tuple(forward * seconds for seconds in self._measured.seconds),
-            per_entry=forward * self._measured.per_entry,
-            per_sequence=self._per_sequence,
-            wire=self._wire or 0.0,
-            draft=DraftCosts(*(draft * cost for cost in vars(self._draft).values())),
+            seconds=tuple(floor + rise * (seconds - least) for seconds in self._measured.seconds),
+            per_entry=attention * self._measured.per_entry,
+            per_sequence=self._plain.predict([0, _EACH]),
+            per_tree=self._wire.predict([0, _EACH]) + self._speculating.predict([0, _EACH]),
+            wire=self._wire.predict([_FIXED, 0]) + self._speculating.predict([_FIXED, 0]),
+            draft=DraftCosts(*map(mul, self._draft.factors, vars(self._drafter_says).values())),
         )
 
-    def saw_step(self, sequences: int, tokens: int, context: float, forward: float, rest: float) -> None:
-        expected = float(self._measured.forward(tokens, context))
-        self._forward_scale = _follow(self._forward_scale, forward / expected)
-        self._per_sequence = _follow(self._per_sequence, rest / sequences, floor=1e-4)
+    def saw_pass(self, tokens: int, context: float, seconds: float) -> None:
+        measured, least = self._measured, self._measured.seconds[0]
+        terms = least, float(measured.forward(tokens)) - least, tokens * context * measured.per_entry
+        self._forward.follow(terms, seconds)
+
+    def saw_rest(self, sequences: int, trees: int, seconds: float) -> None:
+        """All that a step did but its pass and its wait for trees."""
+        plain = _FIXED, sequences * _EACH
+        if trees:
+            self._speculating.follow([_FIXED, trees * _EACH], seconds - self._plain.predict(plain))
+        else:
+            self._plain.follow(plain, seconds)
 
     def saw_draft(
         self, sequences: int, shape: TreeShape, slots: int, reply: DraftReply, round_trip: float
     ) -> None:
-        self._draft = reply.costs
-        if expected := reply.costs.seconds(sequences, shape, slots):
-            self._draft_scale = _follow(self._draft_scale, reply.seconds / expected)
-        wire = max(0.0, round_trip - reply.seconds)
-        self._wire = min(wire, 1e-3) if self._wire is None else _follow(self._wire, wire, floor=5e-3)
+        self._drafter_says = reply.costs
+        self._draft.follow(reply.costs.terms(sequences, shape, slots), reply.seconds)
+        self._wire.follow([_FIXED, sequences * _EACH], round_trip - reply.seconds)

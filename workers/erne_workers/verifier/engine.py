@@ -48,6 +48,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Event]:
         self.runner.backend.make_current()
+        scheduling = time.perf_counter()
         batch = self.scheduler.schedule()
         trees = self.speculator.propose(batch.decoding, sum(chunk for _, chunk in batch.prefilling))
         spans = {sequence: self._tree_span(sequence, tree) for sequence, tree in trees.items()}
@@ -64,7 +65,7 @@ class Engine:
         walks = self._sample(spans, logits)
         self._keep(spans, walks, features)
         events = [self._report(walk, spans[sequence]) for sequence, walk in walks.items()]
-        self._account(spans, launched - began, time.perf_counter() - launched)
+        self._account(spans, began - scheduling, launched - began, time.perf_counter() - launched)
         return events
 
     def add(self, request: Request) -> None:
@@ -161,7 +162,9 @@ class Engine:
             self.cancel(request.id)
         return event
 
-    def _account(self, spans: dict[Sequence, Span], forward: float, sampling: float) -> None:
+    def _account(
+        self, spans: dict[Sequence, Span], preparing: float, forward: float, sampling: float
+    ) -> None:
         # A GPU's pass ends while sampling waits for it.
         forward, sampling = forward + self.acceptor.waited, sampling - self.acceptor.waited
         prefilled = sum(len(span.tokens) for span in spans.values() if span.tree is None)
@@ -173,4 +176,5 @@ class Engine:
         if not prefilled:
             tokens = sum(len(span.tokens) for span in spans.values())
             context = sum(span.start for span in spans.values()) / len(spans)
-            self.speculator.costs.saw_step(len(spans), tokens, context, forward, sampling)
+            self.speculator.costs.saw_pass(tokens, context, forward)
+            self.speculator.saw_rest(len(spans), preparing, sampling)

@@ -13,7 +13,7 @@ from erne_workers.tree import TreeShape
 Floats = NDArray[np.float64]
 
 HYSTERESIS = 1.03  # another choice must promise this much more than the current one
-NARROW_SHARE = 0.75  # of the nodes that a narrow search expands, so many are among the best of a wide one
+_GRID = np.linspace(0, 1, 24)
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Limits:
         if self.max_depth:
             TreeShape(self.max_nodes, self.max_depth, self.top_k)
 
+    @property
+    def widths(self) -> list[int]:
+        """The values of top_k that are weighed. A narrow search is cheaper, but finds fewer good nodes."""
+        return sorted({1, min(2, self.top_k), self.top_k})
+
 
 def depth_ceiling(streams: float, limits: Limits) -> int:
     """The router's part: the deepest that a replica with so many streams may draft."""
@@ -47,6 +52,7 @@ class Costs:
     seconds: tuple[float, ...] = (1e-2, 2e-2)
     per_entry: float = 0.0  # for one token to attend to one more cache entry
     per_sequence: float = 0.0  # scheduling and sampling
+    per_tree: float = 0.0  # asking for one, reading it and walking it
     priming: float = 0.0  # a step's share of bringing the drafter up to date
     wire: float = 0.0  # a round trip to the drafter, less the drafting
     draft: DraftCosts = field(default_factory=DraftCosts)
@@ -62,10 +68,18 @@ class Costs:
 
 @dataclass(frozen=True)
 class Yield:
-    """What drafting has been giving. Nodes are sorted into bins, likeliest first."""
+    """What drafting has been giving. Nodes are sorted into bins."""
 
     chances: Floats  # [bins] how often a node of this bin is accepted
-    nodes: Floats  # [depths, bins] how many such nodes a tree has, on average, at depth 1, 2, ...
+    nodes: dict[int, Floats]  # by top_k: [depths, bins] such nodes in an average tree, at depth 1, 2, ...
+
+    @staticmethod
+    def mix(parts: Sequence[tuple[float, "Yield"]]) -> "Yield":
+        """Of a batch in which each kind of sequence has the given share."""
+        return Yield(
+            np.concatenate([part.chances for _, part in parts]),
+            {k: np.hstack([share * part.nodes[k] for share, part in parts]) for k in parts[0][1].nodes},
+        )
 
 
 @dataclass(frozen=True)
@@ -79,29 +93,17 @@ class Choice:
         return self.shape.levels if self.shape else 0
 
 
-def _best_at(
-    depth: int, overlap: bool, streams: int, context: float, costs: Costs, gives: Yield, limits: Limits
-) -> Choice:
-    batch = streams / 2 if overlap else streams
-    nodes = batch * gives.nodes[:depth].sum(0)
-    offered, gained = np.append(0, nodes.cumsum()), np.append(0, (nodes * gives.chances).cumsum())
-    most = min(offered[-1], batch * (limits.max_nodes - 1))
-    drafts = np.unique(np.geomspace(1, max(1, most), 24).round())
+def _rate(shape: TreeShape, overlap: bool, streams: int, context: float, costs: Costs, gives: Yield) -> float:
+    """Tokens a second, if as many nodes are verified as is best."""
+    batch, order = streams / 2 if overlap else streams, np.argsort(-gives.chances)
+    nodes = batch * gives.nodes[shape.top_k][: shape.levels].sum(0)[order]
+    offered, gained = np.append(0, nodes.cumsum()), np.append(0, (nodes * gives.chances[order]).cumsum())
+    drafts = (max(1, min(offered[-1], batch * (shape.nodes - 1))) ** _GRID).round()
     tokens = batch + np.interp(drafts, offered, gained)
-    verifying = costs.forward(batch + drafts, context) + batch * costs.per_sequence
-
-    best = Choice()
-    for top_k in sorted({1, min(2, limits.top_k), limits.top_k}):
-        # A narrow search is cheaper, but finds the best nodes only while few are wanted.
-        found = drafts <= max(1, batch * depth * top_k * NARROW_SHARE if top_k < limits.top_k else math.inf)
-        shape = TreeShape(min(limits.max_nodes, 1 + top_k + (depth - 1) * top_k**2), depth, top_k)
-        drafting = costs.draft.seconds(math.ceil(batch), shape) + costs.priming
-        hidden = costs.wire + drafting * costs.drafter_has_own_device if overlap else 0.0
-        seconds = np.maximum(verifying, hidden) + costs.wire + drafting - hidden
-        rate = float((tokens / seconds)[found].max())
-        if rate > best.tokens_per_second:
-            best = Choice(shape, overlap, rate)
-    return best
+    verifying = costs.forward(batch + drafts, context) + batch * (costs.per_sequence + costs.per_tree)
+    drafting = costs.draft.seconds(math.ceil(batch), shape) + costs.priming
+    hidden = costs.wire + drafting * costs.drafter_has_own_device if overlap else 0.0
+    return float((tokens / (np.maximum(verifying, hidden) + costs.wire + drafting - hidden)).max())
 
 
 def choose(
@@ -109,9 +111,14 @@ def choose(
 ) -> Choice:
     """Before drafting: the tree to ask for, given `streams` sequences with `context` tokens on average."""
     plain = streams / float(costs.forward(streams, context) + streams * costs.per_sequence)
-    options = [Choice(tokens_per_second=plain)] + [
-        _best_at(depth, overlap, streams, context, costs, gives, limits)
+    shapes = [
+        TreeShape(min(limits.max_nodes, 1 + top_k + (depth - 1) * top_k**2), depth, top_k)
         for depth in range(1, min(ceiling, limits.max_depth) + 1)
+        for top_k in limits.widths
+    ]
+    options = [Choice(tokens_per_second=plain)] + [
+        Choice(shape, overlap, _rate(shape, overlap, streams, context, costs, gives))
+        for shape in shapes
         for overlap in ((False, True) if limits.overlap and streams > 1 else (False,))
     ]
 
@@ -134,7 +141,8 @@ def share_nodes(
     order = np.argsort(-pooled, kind="stable")
     tokens = streams + np.append(0, pooled[order].cumsum())
     passes = costs.forward(streams + other_tokens + np.arange(len(tokens), dtype=np.float64), context)
-    seconds = passes - passes[0] + costs.forward(streams, context) + streams * costs.per_sequence + drafting
+    seconds = passes - passes[0] + costs.forward(streams, context) + drafting
+    seconds += streams * costs.per_sequence + len(chances) * costs.per_tree
     owners = np.repeat(np.arange(len(chances)), [len(own) for own in chances])
     shares: list[int] = np.bincount(
         owners[order[: np.argmax(tokens / seconds)]], minlength=len(chances)

@@ -9,6 +9,7 @@ class Sequence:
     def __init__(self, request: Request, max_model_len: int, grammar: Grammar | None = None) -> None:
         self.request = request
         self.speculation = parse_speculation(request.speculation)
+        self.samples = request.sampling.temperature > 0
         self.grammar = grammar
         self.tokens = request.prompt + request.output
         self.prompt_length = len(request.prompt)
