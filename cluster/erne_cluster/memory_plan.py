@@ -41,7 +41,7 @@ def plan_memory(
     settings: Settings, target: TargetConfig, head: HeadConfig | None, gpu_bytes: float
 ) -> MemoryPlan:
     on_gpu = settings.verifiers.gpus > 0 and settings.device != "cpu"
-    dtype = choose_dtype(settings.dtype, torch.device("cuda" if on_gpu else "cpu"))
+    dtype = choose_dtype(settings.dtype, torch.device("cuda" if on_gpu else "cpu"), target.sizes.head_dim)
     length = settings.engine().context_length_of(target)
     ranks = [
         RankMemory.of(target, dtype, rank, settings.tp, length + MAX_NODES) for rank in range(settings.tp)

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from erne_proto import AsyncClient
-from erne_workers.kernels.cpu.build import processor_has_bfloat16
+from erne_workers.kernels.cpu.build import instruction_sets
 from erne_workers.prompts import BUILT_IN_PROMPTS, read_prompts
 from tests.support.server import KEY, Server
 from tests.support.waiting import until
@@ -20,7 +20,7 @@ pytestmark = [
     pytest.mark.soak,
     pytest.mark.timeout(1800),
     pytest.mark.skipif(
-        not processor_has_bfloat16(), reason="compares texts to the bit, which needs the CPU kernels"
+        not instruction_sets(), reason="compares texts to the bit, which needs the CPU kernels"
     ),
 ]
 

@@ -7,7 +7,7 @@ import pytest
 from erne_workers.assembly import local_engine
 from erne_workers.config import EngineConfig
 from erne_workers.heads.trial import try_head
-from erne_workers.kernels.cpu.build import processor_has_bfloat16
+from erne_workers.kernels.cpu.build import instruction_sets
 from erne_workers.request import Request, Sampling
 from erne_workers.verifier.policy import Costs
 from tests.support.engines import accepted_length, tokens_of, with_speculation
@@ -18,7 +18,7 @@ QUESTIONS = "Why do leaves fall?", "Write a Python function that adds two number
 
 @pytest.fixture(scope="module")
 def requests():
-    return [Request(str(n), chat_prompt(question), 24) for n, question in enumerate(QUESTIONS)]
+    return [Request(str(n), chat_prompt(question), 40) for n, question in enumerate(QUESTIONS)]
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +47,17 @@ def test_float32_equals_transformers_alone_and_mixed(requests, expected):
 
 
 def test_float32_equals_transformers_across_chunks_and_preemption(requests, expected):
-    engine = engine_for(dtype="float32", kv_tokens=112, prefill_chunk=13)
+    engine = engine_for(dtype="float32", kv_tokens=96, prefill_chunk=13)
     events = engine.generate(with_speculation(requests, "tree:8"))
     check(events, requests, expected)
     assert engine.stats.preemptions > 0 and accepted_length(events) > 1.6
 
 
-@pytest.mark.skipif(not processor_has_bfloat16(), reason="needs AVX-512 BF16")
+@pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
 def test_bfloat16_is_the_same_to_the_bit_at_every_setting(requests):
     seeded = [replace(r, sampling=Sampling(0.5 * n, seed=n), logprobs=2) for n, r in enumerate(requests)]
     plain, chunked = engine_for(), engine_for(prefill_chunk=11)
-    assert plain.runner.backend.kernels.name == "avx512-bf16"
+    assert plain.runner.backend.kernels.name == instruction_sets()[0]
 
     def logprobs(events):
         return {name: [one for event in own for one in event.logprobs] for name, own in events.items()}
@@ -73,7 +73,7 @@ def test_bfloat16_is_the_same_to_the_bit_at_every_setting(requests):
     text, prompt = tokens_of(alone)["0"], requests[0].prompt
     exact = logits_of(prompt + text[:-1])[len(prompt) - 1 :].log_softmax(-1)
     assert [one.value for one in logprobs(alone)["0"]] == pytest.approx(
-        exact[range(24), text].tolist(), abs=0.3
+        exact[range(40), text].tolist(), abs=0.3
     )
 
 

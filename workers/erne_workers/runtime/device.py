@@ -2,14 +2,15 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from erne_workers.errors import ConfigError
-from erne_workers.kernels.cpu.backend import HEAD_DIMS, CpuKernels
-from erne_workers.kernels.cpu.build import BuildError, processor_has_bfloat16
+from erne_workers.kernels.cpu.backend import CpuKernels, best_instruction_set
+from erne_workers.kernels.cpu.build import BuildError, instruction_sets
 from erne_workers.kernels.reference import Kernels
 from erne_workers.runtime.host_memory import huge_zeros, keep_freed_memory
 
@@ -58,9 +59,13 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, head_dim: int | None = None) -> torch.dtype:
+    """`auto` is bfloat16 where that is fast: in PyTorch, or, given a model's head size, in our kernels."""
     if name == "auto":
-        native = device.type != "cpu" or processor_has_bfloat16()
+        native = device.type != "cpu" or "avx512-bf16" in instruction_sets()
+        if not native and head_dim:
+            with suppress(BuildError):
+                native = bool(best_instruction_set(head_dim))
         return torch.bfloat16 if native else torch.float32
     if name not in DTYPES:
         raise ConfigError(f"dtype {name!r} is not one of auto, {', '.join(DTYPES)}")
@@ -80,7 +85,7 @@ def choose_device(name: str) -> torch.device:
 def choose_backend(device_name: str, dtype_name: str, head_dim: int, threads: int | None = None) -> Backend:
     """The fastest kernels that work here. Sets PyTorch's thread count to suit them."""
     device = choose_device(device_name)
-    dtype = choose_dtype(dtype_name, device)
+    dtype = choose_dtype(dtype_name, device, head_dim)
     keep_freed_memory(up_to=128 << 20)
     threads = threads or min(available_cores(), 16)
     if device.type == "cuda":
@@ -90,9 +95,9 @@ def choose_backend(device_name: str, dtype_name: str, head_dim: int, threads: in
             return Backend(device, dtype, TritonKernels())
         except ImportError as error:
             logger.warning("Using the slower reference kernels, without CUDA graphs: %s", error)
-    if device.type == "cpu" and dtype == torch.bfloat16 and head_dim in HEAD_DIMS:
+    if device.type == "cpu" and dtype_name in ("auto", "bfloat16"):
         try:
-            kernels = CpuKernels(threads)
+            kernels = CpuKernels(best_instruction_set(head_dim), threads)
         except BuildError as error:
             logger.warning("Using the slower reference kernels, not the CPU ones: %s", error)
         else:

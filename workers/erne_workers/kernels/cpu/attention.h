@@ -25,8 +25,8 @@ inline void copy_key(bf16* to, int64_t to_stride, const bf16* from, int64_t from
 }
 
 inline void rotate(bf16* to, const bf16* from, const float* cos_sin, int64_t dim) {
-  for (int64_t i = 0; i < dim / 2; i += 16) {
-    const Floats cos = _mm512_loadu_ps(cos_sin + i), sin = _mm512_loadu_ps(cos_sin + dim / 2 + i);
+  for (int64_t i = 0; i < dim / 2; i += kLanes) {
+    const Floats cos = load(cos_sin + i), sin = load(cos_sin + dim / 2 + i);
     const Floats low = load(from + i), high = load(from + dim / 2 + i);
     store(to + i, low * cos - high * sin);
     store(to + dim / 2 + i, high * cos + low * sin);
@@ -81,49 +81,55 @@ struct View {
   const bf16* value(int64_t entry) const { return cache.value(page_table[entry / 16] * 16 + entry % 16, head); }
 };
 
-// Scores of the entries in pages [begin, end), four pages at a time. Each head's row has `stride` floats.
+// Scores of the entries in pages [begin, end), four vectors at a time. Each head's row has `stride` floats.
 template <int Heads>
-void score(const View& view, const bf16* queries, int64_t begin, int64_t end, float* scores, int64_t stride) {
+void score(const View& view, const Input* queries, int64_t begin, int64_t end, float* scores, int64_t stride) {
+  constexpr int kPages = 4 * kLanes / 16;
   const int64_t dim = view.cache.dim;
   const float scale = 1 / std::sqrt(float(dim));
-  for (int64_t page = begin; page < end; page += 4) {
-    const bf16 *keys[4], *values[4], *next_keys[4];
-    for (int p = 0; p < 4; ++p) {
+  for (int64_t page = begin; page < end; page += kPages) {
+    const bf16 *keys[kPages], *values[kPages], *next_keys[kPages];
+    for (int p = 0; p < kPages; ++p) {
       const int64_t own = view.page_table[std::min(page + p, end - 1)];
       keys[p] = view.cache.keys(own, view.head);
-      next_keys[p] = view.cache.keys(view.page_table[std::min(page + 4 + p, end - 1)], view.head);
+      next_keys[p] = view.cache.keys(view.page_table[std::min(page + kPages + p, end - 1)], view.head);
       values[p] = view.cache.value(own * 16, view.head);
     }
     Floats sums[Heads][4] = {};
     for (int64_t i = 0; i < dim; i += 2) {
 #pragma GCC unroll 4
-      for (int p = 0; p < 4; ++p) {
+      for (int p = 0; p < kPages; ++p) {
         _mm_prefetch(next_keys[p] + i * 16, _MM_HINT_T1);
         _mm_prefetch(values[p] + i * 16, _MM_HINT_T1);
-        const __m512bh key = load_pairs(keys[p] + i * 16);
-#pragma GCC unroll 4
-        for (int h = 0; h < Heads; ++h) sums[h][p] = _mm512_dpbf16_ps(sums[h][p], key, splat_pair(queries + h * dim + i));
       }
+#pragma GCC unroll 2
+      for (int step = 0; step < kPairSteps; ++step)
+#pragma GCC unroll 4
+        for (int v = 0; v < 4; ++v) {
+          const Factors key = load_factors(keys[v * kLanes / 16] + i * 16 + v * kLanes % 16 * 2, step);
+#pragma GCC unroll 4
+          for (int h = 0; h < Heads; ++h)
+            sums[h][v] = add_products(sums[h][v], key, splat_factor(queries + h * dim + i, step));
+        }
     }
 #pragma GCC unroll 4
     for (int h = 0; h < Heads; ++h)
 #pragma GCC unroll 4
-      for (int p = 0; p < 4; ++p) store(scores + h * stride + (page + p) * 16, sums[h][p] * scale);
+      for (int v = 0; v < 4; ++v) store(scores + h * stride + page * 16 + v * kLanes, sums[h][v] * scale);
   }
 }
 
 // Replaces the scores by exp(score - max), and returns their sum.
 inline float exponentiate(float* scores, int64_t count) {
-  Floats peak = splat(-INFINITY), sum = {};
-  for (int64_t i = 0; i < count; i += 16)
-    peak = _mm512_mask_max_ps(peak, first_lanes(count - i), peak, _mm512_loadu_ps(scores + i));
-  const float max = _mm512_reduce_max_ps(peak);
-  for (int64_t i = 0; i < count; i += 16) {
-    const Floats weights = _mm512_maskz_mov_ps(first_lanes(count - i), exp(_mm512_loadu_ps(scores + i) - max));
+  Floats peaks = splat(-INFINITY), sum = {};
+  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, load(scores + i, count - i, -INFINITY));
+  const float peak = max_of(peaks);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats weights = exp(load(scores + i, count - i, -INFINITY) - peak);
     store(scores + i, weights);
     sum += weights;
   }
-  return _mm512_reduce_add_ps(sum);
+  return sum_of(sum);
 }
 
 template <int Heads>
@@ -134,7 +140,7 @@ void attend_heads(const View& view, const bf16* queries, bf16* out) {
   thread_local std::vector<float> buffer;
   if (int64_t(buffer.size()) < Heads * stride) buffer.resize(2 * Heads * stride);
   float* scores = buffer.data();
-  score<Heads>(view, queries, view.first / 16, (reach + 15) / 16, scores, stride);
+  score<Heads>(view, as_inputs(queries, Heads * dim), view.first / 16, (reach + 15) / 16, scores, stride);
 
   // Close the gaps between the ancestors, as accepting them would.
   const bf16* tree_values[64];
@@ -147,17 +153,16 @@ void attend_heads(const View& view, const bf16* queries, bf16* out) {
   float totals[Heads];
   for (int h = 0; h < Heads; ++h) totals[h] = exponentiate(scores + h * stride + view.first, prefix + depth - view.first);
 
-  for (int64_t base = 0; base < dim; base += 64) {
-    Floats sums[Heads][4] = {};  // the even and the odd elements of two runs of 32
+  for (int64_t base = 0; base < dim; base += 4 * kLanes) {
+    Floats sums[Heads][4] = {};  // the even and the odd elements of two runs
     const auto add = [&](const bf16* value, int64_t entry) __attribute__((always_inline)) {
-      const __m512i a = _mm512_loadu_si512(value + base), b = _mm512_loadu_si512(value + base + 32);
-      const __m512i odd = _mm512_set1_epi32(0xFFFF0000);
-      const Floats parts[4] = {(Floats)_mm512_slli_epi32(a, 16), (Floats)(a & odd), (Floats)_mm512_slli_epi32(b, 16),
-                               (Floats)(b & odd)};
 #pragma GCC unroll 4
-      for (int h = 0; h < Heads; ++h)
+      for (int i = 0; i < 4; ++i) {
+        const Words pairs = load_words(value + base + i / 2 * 2 * kLanes);
+        const Floats part = (Floats)(i % 2 ? pairs & 0xFFFF0000 : pairs << 16);
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) sums[h][i] = _mm512_fmadd_ps(splat(scores[h * stride + entry]), parts[i], sums[h][i]);
+        for (int h = 0; h < Heads; ++h) sums[h][i] = fma(splat(scores[h * stride + entry]), part, sums[h][i]);
+      }
     };
     for (int64_t entry = view.first; entry < prefix;) {
       const int64_t end = std::min(prefix, (entry | 15) + 1);
@@ -168,9 +173,8 @@ void attend_heads(const View& view, const bf16* queries, bf16* out) {
     for (int h = 0; h < Heads; ++h)
 #pragma GCC unroll 2
       for (int run = 0; run < 2; ++run) {
-        const __m512i even = _mm512_cvtepu16_epi32(narrow(sums[h][2 * run] / totals[h]));
-        const __m512i odd = _mm512_cvtepu16_epi32(narrow(sums[h][2 * run + 1] / totals[h]));
-        _mm512_storeu_si512(out + h * dim + base + run * 32, even | _mm512_slli_epi32(odd, 16));
+        const Words even = to_bf16(sums[h][2 * run] / totals[h]), odd = to_bf16(sums[h][2 * run + 1] / totals[h]);
+        store_words(out + h * dim + base + run * 2 * kLanes, even | odd << 16);
       }
   }
 }
@@ -187,9 +191,9 @@ extern "C" void attend(const bf16* queries, bf16* out, bf16* data, const int64_t
     const int64_t head = task / tokens, t = task % tokens;
     const int64_t sequence = std::upper_bound(query_start, query_start + sequences, t) - query_start - 1;
     const View view{cache, page_table + sequence * table_width, head, first[t], prefix[t], ancestors[t]};
-    for (int64_t h = 0; h < group; h += 4) {
+    for (int64_t h = 0; h < group; h += kTileHeads) {
       const int64_t at = (t * heads + head * group + h) * dim;
-      of_heads[std::min<int64_t>(4, group - h) - 1](view, queries + at, out + at);
+      of_heads[std::min<int64_t>(kTileHeads, group - h) - 1](view, queries + at, out + at);
     }
   });
 }

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from erne_workers.attention.batch import AttentionBatch
-from erne_workers.kernels.cpu.build import load_library
+from erne_workers.kernels.cpu.build import BuildError, instruction_sets, load_library
 from erne_workers.kernels.reference import Kernels
 from erne_workers.runtime.host_memory import huge_zeros
 
@@ -14,14 +14,28 @@ _BFLOAT16, _FLOAT32, _GATED = range(3)  # enum Output in linear.h
 _ARENA_ELEMENTS = 32 << 20
 
 
+def best_instruction_set(head_dim: int) -> str:
+    """The fastest whose kernels load. A `BuildError` says why none does."""
+    if head_dim not in HEAD_DIMS:
+        raise BuildError(f"they take head sizes of {HEAD_DIMS}, not {head_dim}")
+    failure = BuildError("they need Linux and a processor with AVX2")
+    for name in instruction_sets():
+        try:
+            load_library(name)
+        except BuildError as error:  # an old compiler may still know the next
+            failure = error
+        else:
+            return name
+    raise failure
+
+
 class CpuKernels(Kernels):
     """A token's result is the same to the bit in any batch, any tree and any prefill chunk."""
 
-    name = "avx512-bf16"
-
-    def __init__(self, threads: int) -> None:
+    def __init__(self, instruction_set: str, threads: int) -> None:
         super().__init__()
-        self._library = load_library()
+        self.name = instruction_set
+        self._library = load_library(instruction_set)
         self._library.set_threads(threads)
         self._arena = torch.empty(0, dtype=torch.bfloat16)
 
@@ -34,7 +48,7 @@ class CpuKernels(Kernels):
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         parts = weight.chunk(2) if gated else (weight,)
-        rows = 32 // len(parts)
+        rows = self._library.block_outputs() // len(parts)
         blocks = torch.cat(
             [F.pad(part, (0, 0, 0, -len(part) % rows)).unflatten(0, (-1, rows)) for part in parts], dim=1
         )

@@ -10,11 +10,12 @@ from functools import cache
 from pathlib import Path
 
 SOURCES = Path(__file__).parent
-INSTRUCTIONS = ("avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_bf16")
-FLAGS = [
-    *("-O3", "-std=c++17", "-shared", "-fPIC", "-pthread", "-mfma", "-fno-strict-aliasing"),
-    *(f"-m{name.replace('_', '')}" for name in INSTRUCTIONS),
-]
+# The faster comes first. Each has its header, which simd.h picks.
+INSTRUCTION_SETS = {
+    "avx512-bf16": ("fma", "avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_bf16"),
+    "avx2": ("fma", "avx2"),
+}
+FLAGS = "-O3", "-std=c++17", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing"
 # Pointers, then integers, then doubles.
 SIGNATURES = {
     "set_threads": (0, 1, 0),
@@ -34,35 +35,39 @@ class BuildError(RuntimeError):
 
 
 @cache
-def processor_has_bfloat16() -> bool:
-    if platform.system() != "Linux":
-        return False
-    return set(INSTRUCTIONS) <= set(Path("/proc/cpuinfo").read_text().split())
+def instruction_sets() -> list[str]:
+    """Those that this machine runs."""
+    present = set(Path("/proc/cpuinfo").read_text().split()) if platform.system() == "Linux" else set()
+    return [name for name, needed in INSTRUCTION_SETS.items() if present.issuperset(needed)]
 
 
-def _compile(library: Path) -> None:
+def _compile(library: Path, flags: list[str]) -> None:
     compiler = os.environ.get("CXX", "c++")
     library.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # other processes may be building too
         built = Path(folder) / library.name
-        command = [compiler, *FLAGS, str(SOURCES / "library.cpp"), "-o", str(built)]
+        command = [compiler, *flags, str(SOURCES / "library.cpp"), "-o", str(built)]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             raise BuildError(f"{compiler} failed: {result.stderr.strip()[:500]}")
         built.replace(library)
 
 
-@cache
-def load_library() -> ctypes.CDLL:
-    if not processor_has_bfloat16():
-        raise BuildError("they need Linux and a processor with AVX-512 BF16")
+def library_path(instruction_set: str) -> Path:
+    """Where the library is, once this has compiled it."""
+    flags = [*FLAGS, *(f"-m{name.replace('_', '')}" for name in INSTRUCTION_SETS[instruction_set])]
     sources = sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
-    digest = hashlib.sha256(b"".join([*map(Path.read_bytes, sources), *map(str.encode, FLAGS)])).hexdigest()
+    digest = hashlib.sha256(b"".join([*map(Path.read_bytes, sources), *map(str.encode, flags)])).hexdigest()
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "erne" / f"cpu-{digest[:16]}.so"
+    if not path.exists():
+        _compile(path, flags)
+    return path
+
+
+@cache
+def load_library(instruction_set: str) -> ctypes.CDLL:
     try:
-        if not path.exists():
-            _compile(path)
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(library_path(instruction_set)))
     except OSError as error:
         raise BuildError(f"building them needs a C++ compiler and a writable cache: {error}") from None
     for name, (pointers, integers, doubles) in SIGNATURES.items():

@@ -1,47 +1,42 @@
-// Sixteen floats at a time.
+// kLanes floats at a time. A load or store with a count touches no more than that many elements.
+//
+// Dot products read bfloat16 in pairs: each of kPairSteps calls of add_products takes its part of every pair.
 #pragma once
-#include <immintrin.h>
+#include <cstring>
+#include <initializer_list>
 
-#include <cstdint>
+#ifdef __AVX512BF16__
+#include "avx512.h"
+#else
+#include "avx2.h"
+#endif
 
-using bf16 = uint16_t;
-using Floats = __m512;
-
-inline Floats splat(float x) { return _mm512_set1_ps(x); }
-
-inline __mmask16 first_lanes(int64_t count) { return count >= 16 ? 0xFFFF : count <= 0 ? 0 : (1 << count) - 1; }
-
-inline Floats widen(__m256i x) { return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(x), 16); }
-
-inline __m256i narrow(Floats x) { return (__m256i)_mm512_cvtneps_pbh(x); }
-
-inline Floats load(const bf16* from, __mmask16 lanes = 0xFFFF) { return widen(_mm256_maskz_loadu_epi16(lanes, from)); }
-
-inline void store(bf16* to, Floats x, __mmask16 lanes = 0xFFFF) { _mm256_mask_storeu_epi16(to, lanes, narrow(x)); }
-
-inline void store(float* to, Floats x, __mmask16 lanes = 0xFFFF) { _mm512_mask_storeu_ps(to, lanes, x); }
-
-inline __m512bh load_pairs(const bf16* from) { return (__m512bh)_mm512_loadu_si512(from); }
-
-inline __m512bh splat_pair(const bf16* from) {
-  return (__m512bh)_mm512_set1_epi32(*reinterpret_cast<const int32_t*>(from));
+inline Words load_words(const void* from) {
+  Words words;
+  std::memcpy(&words, from, sizeof words);
+  return words;
 }
 
+inline void store_words(void* to, Words words) { std::memcpy(to, &words, sizeof words); }
+
+inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Zero below -88, where floats would no longer be normal.
 inline Floats exp(Floats x) {
-  x = _mm512_min_ps(_mm512_max_ps(x, splat(-100)), splat(88));
-  const Floats n = _mm512_roundscale_ps(x * 1.44269504f, 0);
+  x = min(max(x, splat(-88)), splat(88));
+  const Floats n = round(x * 1.44269504f);
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
   Floats series = splat(1.f / 720);
   for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-  return _mm512_scalef_ps(series, n);
+  return series * (Floats)((__builtin_convertvector(n, Ints) + 127) << 23);
 }
 
 // For positive x. The mantissa m lies in [0.75, 1.5), where log m = 2 atanh((m - 1) / (m + 1)).
 inline Floats log(Floats x) {
-  const Floats m = _mm512_getmant_ps(x, _MM_MANT_NORM_p75_1p5, _MM_MANT_SIGN_zero);
-  const Floats exponent = _mm512_getexp_ps(x) - _mm512_getexp_ps(m);
+  const Ints exponent = ((Ints)x - (Ints)splat(0.75f)) >> 23;
+  const Floats m = (Floats)((Words)x - ((Words)exponent << 23));
   const Floats s = (m - 1.f) / (m + 1.f);
   Floats series = splat(2.f / 9);
   for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = series * (s * s) + term;
-  return exponent * 0.693147181f + series * s;
+  return to_floats(exponent) * 0.693147181f + series * s;
 }
