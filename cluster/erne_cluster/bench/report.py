@@ -64,6 +64,7 @@ def step_table(rows: list[Row]) -> Table:
 
 def plot_frontier(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(7, 4.4), layout="constrained")
     axes = figure.subplots()
@@ -85,7 +86,9 @@ def plot_frontier(rows: list[Row], path: Path) -> None:
         xscale="log",
         ylim=(0, None),
     )
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
     axes.set_title("Throughput against latency; labels give the load")
     axes.grid(alpha=0.3, which="both")
     axes.legend()

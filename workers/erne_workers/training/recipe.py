@@ -32,9 +32,7 @@ class FitRecipe:
     batch_tokens: int = 2560  # answer tokens, for each process
     learning_rate: float = 3e-3
     window: int = 320
-    final_temperature: float = (
-        1.0  # of the target, while the learning rate falls; below 1 favours greedy requests
-    )
+    final_temperature: float = 1.0  # of the target, late in the run; below 1 favours greedy requests
 
 
 @contextmanager
