@@ -6,6 +6,7 @@ import torch
 
 from erne_workers.kernels.cpu import backend as cpu
 from erne_workers.kernels.cpu import build
+from erne_workers.kernels.onednn import OneDnnKernels, has_onednn
 from erne_workers.runtime import device
 from erne_workers.selftest.kernel_checks import TOLERANCES, check_attention, check_dense, check_sampling
 
@@ -35,6 +36,13 @@ def test_dense(backend, sizes):
     assert {name: error for name, error in check_dense(backend, *sizes) if error > TOLERANCE} == {}
 
 
+@pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
+@pytest.mark.parametrize("sizes", [(1, 2, 1), (7, 50, 17), (400, 96, 33)])
+def test_dense_through_onednn(sizes):
+    errors = check_dense(device.Backend(kernels=OneDnnKernels()), *sizes)
+    assert max(errors.values()) < TOLERANCES[torch.float32]
+
+
 @pytest.mark.parametrize("width", [11, 4096, 49153])
 def test_sampling(backend, width):
     assert {name: error for name, error in check_sampling(backend, width) if error > 1e-5} == {}
@@ -44,7 +52,7 @@ def test_sampling(backend, width):
     ("present", "head_dim", "cause"),
     [(["avx2"], 64, "C++ compiler"), ([], 64, "AVX2"), (["avx2"], 80, "not 80")],
 )
-def test_without_them_the_reference_runs_in_float32(monkeypatch, tmp_path, caplog, present, head_dim, cause):
+def test_without_them_pytorch_runs_in_float32(monkeypatch, tmp_path, caplog, present, head_dim, cause):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
     for module in (cpu, device):
@@ -52,5 +60,5 @@ def test_without_them_the_reference_runs_in_float32(monkeypatch, tmp_path, caplo
     build.load_library.cache_clear()
     with caplog.at_level(logging.WARNING):
         chosen = device.choose_backend("cpu", "auto", head_dim)
-    assert (chosen.kernels.name, chosen.dtype) == ("reference", torch.float32)
+    assert chosen.kernels.name in ("onednn", "reference") and chosen.dtype == torch.float32
     assert cause in caplog.text

@@ -11,6 +11,7 @@ import torch
 from erne_workers.errors import ConfigError
 from erne_workers.kernels.cpu.backend import CpuKernels, best_instruction_set
 from erne_workers.kernels.cpu.build import BuildError, instruction_sets
+from erne_workers.kernels.onednn import OneDnnKernels, has_onednn
 from erne_workers.kernels.reference import Kernels
 from erne_workers.runtime.host_memory import huge_zeros, keep_freed_memory
 
@@ -99,9 +100,11 @@ def choose_backend(device_name: str, dtype_name: str, head_dim: int, threads: in
         try:
             kernels = CpuKernels(best_instruction_set(head_dim), threads)
         except BuildError as error:
-            logger.warning("Using the slower reference kernels, not the CPU ones: %s", error)
+            logger.warning("Using PyTorch's slower kernels, not the C++ ones: %s", error)
         else:
             torch.set_num_threads(1)  # what is left to PyTorch is too small to share out
             return Backend(device, dtype, kernels)
     torch.set_num_threads(threads)
+    if device.type == "cpu" and dtype == torch.float32 and has_onednn():
+        return Backend(device, dtype, OneDnnKernels())
     return Backend(device, dtype, Kernels())

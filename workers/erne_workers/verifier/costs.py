@@ -14,8 +14,8 @@ from erne_workers.transport.messages import DraftCosts, DraftReply
 from erne_workers.tree import Tree, TreeShape
 from erne_workers.verifier.policy import Costs
 
-_TOKEN_COUNTS = (1, 4, 8, 12, 16, 24, 32, 64, 128)
-_ROUNDS = 6
+_TOKEN_COUNTS = (1, 5, 8, 10, 16, 24, 40, 80)
+_ROUNDS, _PATIENCE = 6, 2.0  # after so many seconds, two rounds will do
 _SMOOTHING = 0.05
 _STALL = 5e-3
 _FIXED, _EACH = 4e-4, 4e-5  # first guesses at what the host spends on a step, and on each sequence in it
@@ -39,7 +39,10 @@ def measure_forward(runner: Runner, max_model_len: int) -> Costs:
     counts, long = runner.token_counts or _TOKEN_COUNTS, max(1, min(1024, max_model_len - 2))
     plans = [plan(tokens, 0) for tokens in counts] + [plan(16, long)]
     # Taking the sizes in turn spreads a noisy moment over all of them.
-    *curve, with_context = np.min([[seconds(step) for step in plans] for _ in range(_ROUNDS)], axis=0)
+    rounds: list[list[float]] = []
+    while len(rounds) < 2 or (len(rounds) < _ROUNDS and np.sum(rounds[1:]) < _PATIENCE):
+        rounds.append([seconds(step) for step in plans])
+    *curve, with_context = np.min(rounds, axis=0)
     rising = np.minimum.accumulate(curve[::-1])[::-1]
     per_entry = max(0.0, float(with_context) - float(np.interp(16, counts, rising))) / (16 * long)
     points: list[tuple[float, float]] = list(zip(counts, rising.tolist()))
