@@ -11,7 +11,7 @@ from erne_workers.errors import ConfigError
 from erne_workers.transport.messages import DraftCosts, DraftReply
 from erne_workers.tree import Tree, TreeShape, parse_speculation
 from erne_workers.verifier.calibration import Calibration, Outcome
-from erne_workers.verifier.costs import CostTracker
+from erne_workers.verifier.costs import CostTracker, without_humps
 from erne_workers.verifier.policy import Choice, Costs, Limits, choose, depth_ceiling, share_nodes
 from tests.support.engines import (
     Prophet,
@@ -207,3 +207,15 @@ def test_settings(text, shape):
 def test_bad_settings(text):
     with pytest.raises(ConfigError, match="speculation"):
         parse_speculation(text)
+
+
+def test_a_slow_moment_at_start_up_does_not_make_big_batches_look_cheap():
+    noisy = [(1, 0.02), (5, 0.02), (8, 0.035), (10, 0.035), (24, 0.11), (40, 0.2), (80, 0.25)]
+    tidy = without_humps(noisy)
+    assert tidy == [*noisy[:4], noisy[-1]]
+
+    def depth(points):
+        gives = learnt(0.6).gives(WIDTHS)
+        return choose(40, 0, 4, Costs(*zip(*points)), gives, Limits(), Choice()).depth
+
+    assert depth(noisy) > 0 and depth(tidy) == 0

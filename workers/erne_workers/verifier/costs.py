@@ -15,10 +15,27 @@ from erne_workers.tree import Tree, TreeShape
 from erne_workers.verifier.policy import Costs
 
 _TOKEN_COUNTS = (1, 5, 8, 10, 16, 24, 40, 80)
+_SMOOTH_FROM = 10  # tokens
 _ROUNDS, _PATIENCE = 6, 2.0  # after so many seconds, two rounds will do
 _SMOOTHING = 0.05
 _STALL = 5e-3
 _FIXED, _EACH = 4e-4, 4e-5  # first guesses at what the host spends on a step, and on each sequence in it
+
+
+def without_humps(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The lower convex hull of (tokens, seconds), from the size at which tiles no longer show.
+
+    Noise only adds time, and a point that is too high would make the tokens after it look cheap.
+    """
+    kept: list[tuple[float, float]] = []
+    for tokens, seconds in points:
+        while len(kept) > 1 and kept[-2][0] >= _SMOOTH_FROM:
+            (before, least), (middle, cost) = kept[-2:]
+            if cost <= np.interp(middle, (before, tokens), (least, seconds)):
+                break
+            kept.pop()
+        kept.append((tokens, seconds))
+    return kept
 
 
 def measure_forward(runner: Runner, max_model_len: int) -> Costs:
@@ -49,6 +66,8 @@ def measure_forward(runner: Runner, max_model_len: int) -> Costs:
     if runner.token_counts:  # one token more than a bucket holds costs as much as the next bucket
         jumps = [(smaller + 0.5, cost) for smaller, (_, cost) in zip(counts, points[1:])]
         points = sorted(points + jumps)
+    else:
+        points = without_humps(points)
     return Costs(tuple(tokens for tokens, _ in points), tuple(cost for _, cost in points), per_entry)
 
 
