@@ -13,6 +13,7 @@ from erne_workers.tree import TreeShape
 Floats = NDArray[np.float64]
 
 HYSTERESIS = 1.03  # another choice must promise this much more than the current one
+MARGIN = 1.05  # and drafting this much more than plain: the best of many estimates tends to be too high
 _GRID = np.linspace(0, 1, 24)
 
 
@@ -124,7 +125,7 @@ def choose(
 
     def merit(option: Choice) -> float:
         stays = (option.depth, option.overlap) == (current.depth, current.overlap)
-        return option.tokens_per_second * (HYSTERESIS if stays else 1)
+        return option.tokens_per_second * (HYSTERESIS if stays else 1) / (MARGIN if option.shape else 1)
 
     return max(options, key=merit)
 
