@@ -50,9 +50,9 @@ def run(streams: int, speculation: str, overlap: bool) -> tuple[float, float]:
 
 
 print("| Delay, ms | Streams | Off | Auto, no overlap | Auto | Steps overlapped |\n|---|---|---|---|---|---|")
-for link.delay in (0.0, 0.005, 0.010):
+for link.delay in (0.0, 0.010, 0.020):
     run(2, "chain:2", False)  # lets the policy learn the new delay
-    for streams in (2, 4, 8):
+    for streams in (2, 4):
         (off, _), (serial, _) = run(streams, "off", False), run(streams, "auto", False)
         rate, share = run(streams, "auto", True)
         print(
