@@ -140,6 +140,16 @@ def main() -> None:
             chosen = f"depth {choice.depth}, {nodes:.0f} nodes" + ", overlap" * choice.overlap
             print("", ranks, streams, *map(round, rates), chosen, "", sep=" | ")
 
+    print("\nWhat overlap gains at 4 ranks, by the round trip to the drafter:")
+    for wire in (WIRE, 5e-3):
+        costs = replace(roofline(4, True), wire=wire)
+        for streams in (16, 64, 128, 256):
+            serial, best = (
+                simulate(streams, costs, calibration, replace(LIMITS, overlap=allowed))[1]
+                for allowed in (False, True)
+            )
+            print(f"{1000 * wire:g} ms, {streams} streams: {best / serial:.2f}x")
+
 
 if __name__ == "__main__":
     main()
