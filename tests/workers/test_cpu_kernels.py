@@ -40,7 +40,7 @@ def test_dense(backend, sizes):
 @pytest.mark.parametrize("sizes", [(1, 2, 1), (7, 50, 17), (400, 96, 33)])
 def test_dense_through_onednn(sizes):
     errors = check_dense(device.Backend(kernels=OneDnnKernels()), *sizes)
-    assert max(errors.values()) < TOLERANCES[torch.float32]
+    assert max(error for _, error in errors) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("width", [11, 4096, 49153])
