@@ -86,7 +86,9 @@ def test_a_drafter_costs_only_speed(server, undisturbed, number):
 
 
 @pytest.mark.parametrize(
-    ("rank", "number"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)], ids=str
+    ("rank", "number"),
+    [(1, signal.SIGKILL), (1, signal.SIGSTOP), pytest.param(0, signal.SIGSTOP, marks=pytest.mark.soak)],
+    ids=str,
 )
 def test_streams_outlive_a_rank(server, undisturbed, rank, number):
     pids, resumed = server.status()["verifiers"][0]["pids"], server.metric("erne_resumed_total")
