@@ -111,7 +111,7 @@ def test_the_targets_own_logits_are_always_accepted(cap):
     if cap:
         logits = cap * torch.tanh(logits / cap)
     teacher = TargetTeacher(batch, batch.states, model.lm_head.weight.data, logit_cap=cap)
-    torch.testing.assert_close(teacher.grade(logits, positions).acceptance, torch.ones(2, 8))
+    torch.testing.assert_close(teacher.acceptance(logits, positions), torch.ones(2, 8))
     assert teacher.choices(positions).equal(logits.argmax(-1))
 
 
@@ -119,9 +119,10 @@ def test_a_text_teaches_only_the_tokens_that_can_be_drafted():
     batch = Batch.of([Example([9, 9, 4, 5, 6], 1, torch.zeros(5, 0))], 64, None, CPU)
     teacher = TextTeacher(batch, token_ids=torch.tensor([6, 4]))
     drafted = torch.tensor([[[0.25, 0.75]] * 3])
-    losses, acceptance = teacher.grade(drafted.log(), torch.tensor([[1, 2, 3]]))
+    positions = torch.tensor([[1, 2, 3]])
+    losses = teacher.losses(drafted.log(), positions)
     torch.testing.assert_close(losses, -torch.tensor([[0.75, 1.0, 0.25]]).log())
-    assert acceptance.tolist() == [[1, 0, 0]]
+    assert teacher.acceptance(drafted.log(), positions).tolist() == [[1, 0, 0]]
     assert teacher.ends.tolist() == [[4]]
 
 

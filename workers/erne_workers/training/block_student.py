@@ -14,6 +14,7 @@ from erne_workers.heads.block import BlockConfig, BlockEncoder, BlockHead, Layer
 from erne_workers.models.layers import Linear, Weight
 from erne_workers.training.batches import Batch, at_positions
 from erne_workers.training.student import Drafts, Student
+from erne_workers.training.teachers import ALL_ROWS, Rows
 
 _DRAFTS_PER_TOKEN = 2  # in a step, for each token of an answer. That is about what an EAGLE head makes
 
@@ -74,7 +75,9 @@ class BlockStudent(Student):
     def encode(self, states: Tensor) -> Tensor:
         return self.encoder.norm.forward(super().encode(states))
 
-    def unroll(self, batch: Batch, features: Tensor, depth: int, thinned: bool = False) -> Iterator[Drafts]:
+    def unroll(
+        self, batch: Batch, features: Tensor, depth: int, thinned: bool = False, rows: Rows = ALL_ROWS
+    ) -> Iterator[Drafts]:
         """The Markov bias and the confidence at each depth read the true token before the draft."""
         config = self.config
         roots = batch.roots
@@ -83,7 +86,8 @@ class BlockStudent(Student):
         outputs = self._run_blocks(batch.tokens, features, roots)
         drafting_outputs = outputs[:, :, config.block_size - config.drafts :].unbind(2)
         for level, output in enumerate(drafting_outputs[:depth]):
-            yield self._drafts(output, previous=at_positions(batch.tokens, roots + level + 1))
+            previous = at_positions(batch.tokens, roots + level + 1)
+            yield self._drafts(output, previous, rows)
 
     def _run_blocks(self, tokens: Tensor, features: Tensor, roots: Tensor) -> Tensor:
         """[B, R, S, hidden]: the input of `lm_head` for each token of each block."""
@@ -108,16 +112,16 @@ class BlockStudent(Student):
             hidden = mlp_output + residual
         return torch.unflatten(self.head.norm.forward(hidden), 1, (-1, config.block_size))
 
-    def _drafts(self, output: Tensor, previous: Tensor) -> Drafts:
+    def _drafts(self, output: Tensor, previous: Tensor, rows: Rows) -> Drafts:
         """output: [B, R, hidden] of one token in each block; previous: [B, R], the token before its draft."""
         head = self.head
-        logits = F.linear(output * self.config.logit_scale, head.lm_head.weight)
+        logits = F.linear(output * self.config.logit_scale, head.lm_head.weight[rows])
         if self.config.logit_cap:
             logits = head.kernels.softcap(logits, self.config.logit_cap)
         confidence_input = output
         if self.config.markov_rank:
             markov = F.embedding(previous, head.markov_in.weight)
-            logits = logits + head.markov_out.forward(markov)
+            logits = logits + F.linear(markov, head.markov_out.weight[rows])
             if self.config.confidence_reads_markov:
                 confidence_input = torch.cat([output, markov], dim=-1)
         if not self.config.confidence:

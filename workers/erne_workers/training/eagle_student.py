@@ -14,6 +14,7 @@ from erne_workers.heads.eagle import Eagle3Encoder, EagleConfig, Head
 from erne_workers.models.layers import Linear, Weight
 from erne_workers.training.batches import Batch, at_positions
 from erne_workers.training.student import Drafts, Student
+from erne_workers.training.teachers import ALL_ROWS, Rows
 
 _THINNING = 0.6  # each step goes on with this share of the roots, whose chains are independent
 
@@ -84,8 +85,11 @@ class EagleStudent(Student):
             return taps
         return self.encoder.fc_input(list(taps.chunk(len(self.config.taps), dim=-1)))
 
-    def unroll(self, batch: Batch, features: Tensor, depth: int, thinned: bool = False) -> Iterator[Drafts]:
+    def unroll(
+        self, batch: Batch, features: Tensor, depth: int, thinned: bool = False, rows: Rows = ALL_ROWS
+    ) -> Iterator[Drafts]:
         """Step k of the chain from root i has position i + k, and reads the true token i + k + 1."""
+        lm_head = self.head.lm_head.weight[rows]
         qkv, residual = self.head.project(batch.tokens[:, 1:], features[:, :-1])
         positions = torch.arange(qkv.shape[1], device=qkv.device)
         queries, keys, values = self._rotated_heads(qkv, positions)
@@ -94,7 +98,7 @@ class EagleStudent(Student):
         attention = _ChainAttention(keys, values, roots, self.config.window)
         attended = attention.attend(at_positions(queries, roots))
         outputs, normed = self.head.finish(attended, at_positions(residual, roots))
-        yield Drafts(F.linear(normed, self.head.lm_head.weight))
+        yield Drafts(F.linear(normed, lm_head))
 
         for step in range(1, depth):
             if thinned:
@@ -105,4 +109,4 @@ class EagleStudent(Student):
             queries, keys, values = self._rotated_heads(qkv, roots + step)
             attention.extend(keys, values)
             outputs, normed = self.head.finish(attention.attend(queries), residual)
-            yield Drafts(F.linear(normed, self.head.lm_head.weight))
+            yield Drafts(F.linear(normed, lm_head))

@@ -30,6 +30,7 @@ BATCHES_AHEAD = 2  # so many batches' hidden states may wait for the trainer
 _WARMUP_STEPS = 20
 _DECAY_SHARE = 0.6  # the learning rate falls to zero over this last part of the run
 _MAX_GRADIENT_NORM = 1.0
+_SEED_BITS = 63
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ class Trainer:
 
         final_states = self.student.final_states(batch.states)
         logit_cap = self.student.config.target.traits.logit_cap
-        teacher = TargetTeacher(batch, final_states, self._teacher_lm_head, logit_cap, temperature)
+        seed = rng.getrandbits(_SEED_BITS)
+        teacher = TargetTeacher(batch, final_states, self._teacher_lm_head, logit_cap, temperature, seed)
         with self._autocast():
             loss = self._model(batch, teacher, recipe.unroll)
         self._accelerator.backward(loss)

@@ -14,7 +14,7 @@ from erne_workers.device.padded_attention import rotate
 from erne_workers.heads.draft_model import DraftConfig, TappedModel
 from erne_workers.models.layers import Linear, LinearFactory, Norm, Weight, weights_of
 from erne_workers.training.batches import Batch, at_positions
-from erne_workers.training.teachers import Teacher
+from erne_workers.training.teachers import ALL_ROWS, Rows, Teacher
 
 _DEPTH_WEIGHT = 0.8  # the loss at depth k counts 0.8 ** k, as in EAGLE-3. DSpark's authors take 0.78 ** k
 
@@ -22,7 +22,7 @@ _DEPTH_WEIGHT = 0.8  # the loss at depth k counts 0.8 ** k, as in EAGLE-3. DSpar
 class Drafts(NamedTuple):
     """What a head predicts at one depth, for the first R' roots of a batch."""
 
-    logits: Tensor  # [B, R', draft vocabulary]
+    logits: Tensor  # [B, R', rows of `lm_head`]
     confidence: Tensor | None = None  # [B, R']: the logit of its own estimate that the draft is accepted
 
 
@@ -115,20 +115,25 @@ class Student(nn.Module, ABC):
         return queries, keys, values
 
     @abstractmethod
-    def unroll(self, batch: Batch, features: Tensor, depth: int, thinned: bool = False) -> Iterator[Drafts]:
+    def unroll(
+        self, batch: Batch, features: Tensor, depth: int, thinned: bool = False, rows: Rows = ALL_ROWS
+    ) -> Iterator[Drafts]:
         """The drafts at each depth, given that those before them were right. features: [B, L, width].
 
         At depth k, root i predicts what the target predicts at position i + k + 1. If `thinned`, only the
-        first roots are drafted from, so that a step can afford more different chats.
+        first roots are drafted from, so that a step can afford more different chats. Only the `rows` of
+        `lm_head` get logits.
         """
 
     def loss(self, batch: Batch, features: Tensor, teacher: Teacher, depth: int) -> Tensor:
         """The weighted sum, over the depths, of the drafts' mean loss."""
         total = torch.zeros((), device=features.device)
-        for level, drafts in enumerate(self.unroll(batch, features, depth, thinned=True)):
+        levels = self.unroll(batch, features, depth, thinned=True, rows=teacher.rows)
+        for level, drafts in enumerate(levels):
             positions = batch.roots[:, : drafts.logits.shape[1]] + level + 1
-            losses, acceptance = teacher.grade(drafts.logits, positions)
+            losses = teacher.losses(drafts.logits, positions)
             if drafts.confidence is not None:
+                acceptance = teacher.acceptance(drafts.logits, positions)
                 errors = F.binary_cross_entropy_with_logits(drafts.confidence, acceptance, reduction="none")
                 losses = losses + errors
             is_real = positions < teacher.ends

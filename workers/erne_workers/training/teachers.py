@@ -5,20 +5,18 @@ Shapes: B chats, with R drafts each. A draft's position is that of the token bef
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from erne_workers.training.batches import Batch, at_positions
+from erne_workers.training.sampled_softmax import VocabularySample, sample_vocabulary
 
-
-class Grades(NamedTuple):
-    """How good some drafts are. Both are [B, R] float32."""
-
-    losses: Tensor
-    acceptance: Tensor  # the probability that a draft is accepted, without a gradient
+Rows = Tensor | slice  # of a head's `lm_head`
+ALL_ROWS = slice(None)
+_FEWEST_SAMPLED_TOKENS = 2048  # a larger batch samples one for each of its answers' tokens
 
 
 class Teacher(Protocol):
@@ -28,11 +26,36 @@ class Teacher(Protocol):
     def ends(self) -> Tensor:
         """[B, 1]: each chat's first position for which it has no answer."""
 
-    def grade(self, logits: Tensor, positions: Tensor) -> Grades:
-        """logits: [B, R, draft vocabulary]; positions: [B, R]."""
+    @property
+    def rows(self) -> Rows:
+        """The rows of the head's `lm_head` whose logits it grades."""
+
+    def losses(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """logits: [B, R, rows]; positions: [B, R] -> [B, R] float32."""
+
+    def acceptance(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """[B, R] float32: the probability that each draft is accepted, without a gradient."""
 
     def choices(self, positions: Tensor) -> Tensor:
         """[B, R]: the token that a greedy draft must be."""
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The cross-entropy of logits against a distribution, in the logits' own type.
+
+    Its gradient is the difference of the two distributions. Autograd reaches that in many passes over the
+    vocabulary, which on a CPU take a third of a step.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, wanted: Tensor) -> Tensor:
+        ctx.save_for_backward(logits.softmax(-1).sub_(wanted))
+        return -(wanted * logits.log_softmax(-1)).sum(-1).float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (difference,) = ctx.saved_tensors
+        return difference * gradient[..., None].to(difference.dtype), None
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,7 @@ class TargetTeacher:
     lm_head: Tensor  # the target's rows for the draft vocabulary; for `choices`, all of them
     logit_cap: float | None = None  # as in the target's `Traits`
     temperature: float = 1.0
+    seed: int = 0  # for its sample of the draft vocabulary
 
     @property
     def ends(self) -> Tensor:
@@ -55,29 +79,50 @@ class TargetTeacher:
         return self.batch.roots.amin(1, keepdim=True) + 1
 
     @cached_property
-    def _logits(self) -> Tensor:
-        """[B, the longest answer, rows of `lm_head`]."""
+    def _answer_states(self) -> Tensor:
+        """[B, the longest answer, hidden]."""
         offsets = torch.arange(self.batch.roots.shape[1], device=self.final_states.device)
-        answer_states = at_positions(self.final_states, self._answer_starts + offsets)
-        return F.linear(answer_states, self.lm_head)
+        return at_positions(self.final_states, self._answer_starts + offsets)
 
-    @cached_property
-    def _probabilities(self) -> Tensor:
-        logits = self._logits.float()
+    def _logits(self, rows: Rows) -> Tensor:
+        """[B, the longest answer, rows]."""
+        logits = F.linear(self._answer_states, self.lm_head[rows])
         if self.logit_cap:
-            logits = self.logit_cap * torch.tanh(logits / self.logit_cap)
-        return (logits / self.temperature).softmax(-1)
+            return self.logit_cap * torch.tanh(logits / self.logit_cap)
+        return logits
 
     @cached_property
     def _choices(self) -> Tensor:
-        return self._logits.argmax(-1)
+        return F.linear(self._answer_states, self.lm_head).argmax(-1)
 
-    def grade(self, logits: Tensor, positions: Tensor) -> Grades:
-        wanted = at_positions(self._probabilities, positions - self._answer_starts)
-        log_drafted = logits.log_softmax(-1, dtype=torch.float32)
-        cross_entropy = -(wanted * log_drafted).sum(-1)
-        overlap = torch.minimum(wanted, log_drafted.detach().exp()).sum(-1)
-        return Grades(cross_entropy, overlap)
+    @cached_property
+    def _sample(self) -> VocabularySample:
+        probabilities = self._logits(ALL_ROWS).softmax(-1).flatten(0, 1)
+        size = max(_FEWEST_SAMPLED_TOKENS, len(probabilities))
+        return sample_vocabulary(probabilities.sum(0).float(), size, self.seed)
+
+    @property
+    def rows(self) -> Tensor:
+        return self._sample.rows
+
+    def _weighted(self, logits: Tensor) -> Tensor:
+        """Logits of the sampled tokens, each raised to stand for those that were left out."""
+        return logits + self._sample.weights.log().to(logits.dtype)
+
+    @cached_property
+    def _sampled_probabilities(self) -> Tensor:
+        return self._weighted(self._logits(self.rows) / self.temperature).softmax(-1)
+
+    def _wanted(self, positions: Tensor) -> Tensor:
+        return at_positions(self._sampled_probabilities, positions - self._answer_starts)
+
+    def losses(self, logits: Tensor, positions: Tensor) -> Tensor:
+        losses: Tensor = _CrossEntropy.apply(self._weighted(logits), self._wanted(positions))
+        return losses
+
+    def acceptance(self, logits: Tensor, positions: Tensor) -> Tensor:
+        drafted = self._weighted(logits.detach()).softmax(-1)
+        return torch.minimum(self._wanted(positions), drafted).sum(-1, dtype=torch.float32)
 
     def choices(self, positions: Tensor) -> Tensor:
         return at_positions(self._choices, positions - self._answer_starts)
@@ -94,12 +139,19 @@ class TextTeacher:
     def ends(self) -> Tensor:
         return self.batch.lengths[:, None] - 1
 
-    def grade(self, logits: Tensor, positions: Tensor) -> Grades:
+    @property
+    def rows(self) -> slice:
+        return ALL_ROWS
+
+    def losses(self, logits: Tensor, positions: Tensor) -> Tensor:
         is_draftable, draft_ids = (self.choices(positions)[..., None] == self.token_ids).max(-1)
         log_drafted = logits.log_softmax(-1, dtype=torch.float32)
         log_right = log_drafted.gather(-1, draft_ids[..., None]).squeeze(-1)
-        is_accepted = is_draftable & (logits.argmax(-1) == draft_ids)
-        return Grades(-log_right * is_draftable, is_accepted.float())
+        return -log_right * is_draftable
+
+    def acceptance(self, logits: Tensor, positions: Tensor) -> Tensor:
+        is_accepted = self.token_ids[logits.argmax(-1)] == self.choices(positions)
+        return is_accepted.float()
 
     def choices(self, positions: Tensor) -> Tensor:
         return at_positions(self.batch.tokens, positions + 1)

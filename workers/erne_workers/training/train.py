@@ -3,8 +3,8 @@
 import itertools
 import math
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import cached_property
@@ -54,12 +54,26 @@ def train(out: Path, settings: Mapping[str, Any], config: EngineConfig, tp: int,
     It goes on from `config.head`, unless that is `none`. `settings` has fields of the recipes, with None
     for those that should take their defaults.
     """
-    run = _Run(out, settings, config, tp, text)
-    run.begin()
-    with run.cleanup, run.progress:
-        entries = run.make_corpus()
-        trainer = run.fit(entries)
-    run.finish(trainer, entries)
+    with _denormals_flushed():
+        run = _Run(out, settings, config, tp, text)
+        run.begin()
+        with run.cleanup, run.progress:
+            entries = run.make_corpus()
+            trainer = run.fit(entries)
+        run.finish(trainer, entries)
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """A sharp softmax gives many denormal numbers, on which a CPU can be several times slower.
+
+    Threads inherit this setting as they start, so it must come before torch's first parallel work.
+    """
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 class _Run:
