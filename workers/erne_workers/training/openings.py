@@ -2,31 +2,7 @@
 
 import random
 
-_TOPICS = """
-gardening, volcanoes, jazz, the Roman Empire, vaccines, inflation, black holes, chess, coffee, remote work,
-climate change, the printing press, sleep, democracy, electric cars, coral reefs, poetry, football, taxes,
-machine learning, friendship, the French Revolution, genetics, photography, cooking, earthquakes, privacy,
-public speaking, bridges, ancient Egypt, marketing, meditation, the immune system, trade, a job interview,
-architecture, gravity, recycling, the internet, painting, a small business, education, bees, probability,
-the Cold War, nutrition, film, ethics, batteries, a road trip, languages, rivers, a wedding, robots, justice,
-the stock market, evolution, theatre, chemistry, a new product, farming, space travel, mythology, exercise,
-social media, magnetism, libraries, the ocean, city planning, a customer complaint, statistics, winter,
-leadership, mountains, video games, memory, China, India, Brazil, Africa, medicine, databases, philosophy
-"""
-# What may fill each {field} of an opening. A word that is listed more often is chosen more often.
-_WORDS = {
-    "name": "Ana Ben Chloe David Emma Farid Grace Hugo Ines Jack Kim Leo Maria Noah Olivia Sam Tom",
-    "things": "apples books marbles tickets cookies pencils eggs stamps chairs bottles cards plants",
-    "language": "Python " * 6 + "JavaScript C++ Java SQL Bash",
-    "data": "list string dictionary number matrix tree file array sentence graph",
-    "verb": "count find sort merge reverse check remove parse sum convert filter split compute",
-    "role": "teacher doctor pirate detective chef historian coach engineer poet lawyer guide scientist",
-    "piece": "story poem letter email speech essay review dialogue summary article outline advert",
-}
-_FILLERS = {
-    "topic": [topic.strip() for topic in _TOPICS.split(",")],
-    **{name: words.split() for name, words in _WORDS.items()},
-}
+from erne_workers.training.fillers import FILLERS
 
 _KNOWLEDGE = [
     "What",
@@ -113,5 +89,5 @@ _PERCENT_OF_KIND = [35, 25, 20, 20]
 def opening(rng: random.Random) -> str:
     """The first words of a random prompt."""
     (templates,) = rng.choices(_KINDS, weights=_PERCENT_OF_KIND)
-    fillers = {name: rng.choice(words) for name, words in _FILLERS.items()}
+    fillers = {name: rng.choice(words) for name, words in FILLERS.items()}
     return rng.choice(templates).format(n=rng.randint(2, 120), **fillers)
