@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from erne_workers.errors import CheckpointError
 from erne_workers.speculation.shape import TreeShape
@@ -190,6 +191,14 @@ def test_a_block_heads_attention_follows_its_config(tmp_path, case):
 def test_a_key_that_is_not_followed_is_refused_by_name(tmp_path, base, changes, message):
     with pytest.raises(CheckpointError, match=message):
         variant(tmp_path, changes, base=base).head_config  # noqa: B018
+
+
+@pytest.mark.parametrize("config_class", ["Gemma4AssistantConfig", "Gemma4UnifiedAssistantConfig"])
+def test_a_gemma_4_assistant_is_refused_as_such(tmp_path, config_class):
+    keys = {"model_type": getattr(transformers, config_class).model_type}
+    write_head(tmp_path, keys, {"pre_projection.weight": torch.zeros(2, 2)})
+    with pytest.raises(CheckpointError, match="is a Gemma 4 assistant"):
+        _ = tiny_config(tmp_path).head_checkpoint
 
 
 def test_a_mask_embedding_in_a_file_of_its_own_is_refused(tmp_path):

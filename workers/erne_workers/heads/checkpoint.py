@@ -21,6 +21,8 @@ from erne_workers.models.config import TargetConfig
 from erne_workers.models.layers import LinearFactory, load_weights, shapes_of, weights_of
 from erne_workers.models.quantization.declared import Quantization
 
+_ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
+
 
 class HeadCheckpoint:
     """The files of an EAGLE head or a block head, checked against their config and against the target.
@@ -115,6 +117,15 @@ def open_head(
     files = HeadFiles(source, revision, TargetConfig.load(target).vocab_size)
     if files.find(CONFIG):  # first, since a later format may have other files and tensors
         require_known_format(files.config, source)
+        _refuse_assistant(files)
     if is_sibling(files):
         return SiblingCheckpoint(Checkpoint(source, revision), target, overrides)
     return HeadCheckpoint(files, target, overrides)
+
+
+def _refuse_assistant(files: HeadFiles) -> None:
+    if files.config.get("model_type") in _ASSISTANT_TYPES:
+        raise CheckpointError(
+            f"{files.source} is a Gemma 4 assistant, which Erne cannot run, since it reads its target's "
+            "KV cache: use an EAGLE-3 or block head"
+        )
