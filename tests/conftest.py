@@ -34,7 +34,7 @@ def shared_adapter(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory, shared_adapter):
-    """SmolLM2 in float32, with a remote drafter, an adapter and an API key. test_apis.py ends it."""
+    """SmolLM2 in float32, with a remote drafter, an adapter and an API key. test_apis_tools.py ends it."""
     from tests.support.server import Server
 
     flags = (

@@ -1,35 +1,20 @@
 """Real clients against one real server: SmolLM2 in float32, with a remote drafter and an API key."""
 
 import asyncio
-import contextlib
 import json
-import os
-import re
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import httpx
 import jsonschema
 import openai
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from erne_cluster.tools.bench.results import read_results
-from erne_proto import AsyncClient, Client
-from erne_proto.inference_pb2 import GenerateRequest
-from erne_proto.inference_pb2_grpc import InferenceStub
+from erne_proto import AsyncClient
 from erne_workers.heads import DEFAULT_MODEL as MODEL
 from tests.support.adapters import greedy_of, peft_model
-from tests.support.engines import ROOT
 from tests.support.oracle import assert_same_text, chat_prompt, greedy, logits_of, tokenizer
-from tests.support.server import ADMIN_KEY, ERNE, KEY, erne, survivors
-from tests.support.waiting import until
+from tests.support.server import KEY
 
 SKY = "Why is the sky blue?"
 CHAT = [{"role": "user", "content": SKY}]
@@ -379,207 +364,3 @@ def test_grpc_errors_have_the_right_codes(server):
         )
         assert grpc_error(call, "x", model="gpt-4")[0] == "NOT_FOUND"
         assert grpc_error(call, [5] * 2048)[0] == "INVALID_ARGUMENT"
-
-
-def test_the_key_guards_everything_but_health(server):
-    for headers in ({}, {"Authorization": "Bearer wrong"}):
-        for path in ("/status", "/metrics", "/v1/models", "/openapi.json"):
-            assert httpx.get(server.url + path, headers=headers).status_code == 401
-        response = httpx.post(f"{server.url}/v1/completions", json={"prompt": "x"}, headers=headers)
-        assert response.status_code == 401
-    for method in ("GET", "HEAD"):
-        assert httpx.request(method, f"{server.url}/health").status_code == 200
-    with Client(server.address, api_key="wrong") as stranger:
-        assert {
-            grpc_error(call, "x")[0] for call in (stranger.generate, stranger.stream, stranger.tokenize)
-        } == {"UNAUTHENTICATED"}
-    with grpc.insecure_channel(server.address) as channel:
-        health = health_pb2_grpc.HealthStub(channel)
-        assert health.Check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
-        assert (
-            next(health.Watch(health_pb2.HealthCheckRequest(), timeout=10)).status
-            == health_pb2.HealthCheckResponse.SERVING
-        )
-        assert "erne.v1.Inference" in ProtoReflectionDescriptorDatabase(channel).get_services()
-
-
-@pytest.mark.skipif(not os.environ.get("ERNE_TEST_NAMESPACES"), reason="needs a network namespace of its own")
-def test_a_server_for_loopback_refuses_other_peers(server):
-    subprocess.run(["ip", "address", "add", "10.77.9.1/32", "dev", "lo"], check=True)
-    with Client(server.address.replace("127.0.0.1", "10.77.9.1"), api_key=KEY) as remote:
-        assert grpc_error(remote.generate, "x")[0] == "PERMISSION_DENIED"
-
-
-def test_clients_that_leave_free_both_caches(server):
-    endless = {"max_tokens": 1900, "ignore_eos": True, "speculation": "chain:2"}
-    before = server.metric("erne_generated_tokens_total")
-    stream = server.client.stream(COUNTING, **endless)
-    next(stream)
-    until(
-        lambda: server.status()["drafters"][0]["sequences"] == 1 == server.status()["verifiers"][0]["running"]
-    )
-    stream.close()
-    assert grpc_error(server.client.generate, COUNTING, timeout=0.5, **endless)[0] == "DEADLINE_EXCEEDED"
-    with server.http.stream(
-        "POST", "/v1/completions", json={"prompt": COUNTING, "stream": True} | endless
-    ) as response:
-        next(response.iter_lines())
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post("/v1/completions", json={"prompt": COUNTING} | endless, timeout=0.5)
-    until(server.holds_nothing)
-    assert server.metric("erne_generated_tokens_total") - before < 1000
-
-
-def test_a_client_that_stops_reading_holds_up_nobody(server):
-    body = json.dumps({"prompt": COUNTING, "stream": True, "max_tokens": 12, "n": 8, "logprobs": 20}).encode()
-    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
-    head = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
-    before = server.metric("erne_requests_total")
-    with socket.socket() as stalled:
-        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        stalled.connect(("127.0.0.1", httpx.URL(server.url).port))
-        stalled.sendall(head.encode() + body)
-        assert complete(server).json()["usage"]["completion_tokens"] == 16
-        until(lambda: server.metric("erne_requests_total") == before + 9 and server.holds_nothing())
-
-
-def test_a_full_queue_refuses_at_once(server):
-    endless = GenerateRequest(text="x", max_tokens=1000, ignore_eos=True, speculation="off")
-    with grpc.insecure_channel(server.address) as channel:
-        stub = InferenceStub(channel)
-        key = [("authorization", f"Bearer {KEY}")]
-        streams = [stub.GenerateStream(endless, metadata=key) for _ in range(40)]
-        until(lambda: server.status()["queued"] == 8)
-        response = complete(server)
-        assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
-        assert grpc_error(server.client.generate, "x")[0] == "RESOURCE_EXHAUSTED"
-        assert all(stream.cancel() for stream in streams)
-    until(server.holds_nothing)
-
-
-def test_a_request_that_fills_the_server_shuts_out_only_its_like(server):
-    with contextlib.closing(server.client.stream("x", n=40, max_tokens=1000, ignore_eos=True)) as stream:
-        next(stream)
-        assert complete(server, n=40).status_code == 429
-        assert complete(server, max_tokens=2).json()["choices"][0]["text"] == " seven,"
-    until(server.holds_nothing)
-
-
-def test_limits_change_without_a_restart(server):
-    def change(**limits):
-        return server.http.patch("/limits", json=limits, headers=server.admin)
-
-    assert change(max_depth=0).json()["max_depth"] == 0
-    assert complete(server).json()["speculation"]["drafted"] == 0
-    assert change(max_depth=16, top_k=16).status_code == 400
-    change(max_depth=6).raise_for_status()
-    until(lambda: complete(server).json()["speculation"]["accepted"] > 0)
-
-
-def test_every_series_of_the_dashboard_exists(server):
-    complete(server, speculation="chain:2")
-    dashboard = json.loads((ROOT / "cluster" / "grafana.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    used = {name for query in queries for name in re.findall(r"erne_\w+", query)}
-    load_tools = {
-        f"vllm:spec_decode_num_{name}_total"
-        for name in ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
-    }
-    exported = set(re.findall(r"^([\w:]+)\{", server.http.get("/metrics").text, re.MULTILINE))
-    assert len(used) > 15 and used | load_tools <= exported
-    assert (
-        server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total")
-        == server.metric("erne_accepted_total")
-        > 0
-    )
-
-
-def test_chat_status_and_bench(server, tmp_path, expected):
-    environment = os.environ | {"ERNE_API_KEY": KEY, "COLUMNS": "200"}
-    once = erne("chat", SKY, f"--address={server.address}", "--max-tokens=24", env=environment)
-    assert once.stdout.strip() == tokenizer().decode(expected).strip() and "tokens/s" in once.stderr
-    turns = erne(
-        "chat",
-        f"--address={server.address}",
-        "--max-tokens=20",
-        input="My name is Ada.\nWhat is my name?\n",
-        env=environment,
-    )
-    history = [{"role": "user", "content": "My name is Ada."}]
-    first = server.client.generate(history, max_tokens=20, temperature=0).choices[0].text
-    history += [{"role": "assistant", "content": first}, {"role": "user", "content": "What is my name?"}]
-    second = server.client.generate(history, max_tokens=20, temperature=0).choices[0].text
-    assert turns.stdout == f"{first}\n{second}\n" and "Ada" in second
-    status = erne("status", f"--url={server.url}", env=environment).stdout
-    assert str(server.status()["drafters"][0]["pid"]) in status
-    assert "Head: bundled" in status
-
-    flags = (
-        "--concurrency=2",
-        "--rate=4",
-        "--speculation=off,chain:2",
-        "--requests=2",
-        "--max-tokens=10",
-        "--ignore-eos",
-    )
-    bench = erne(
-        "bench",
-        f"--url={server.url}",
-        *flags,
-        f"--json={tmp_path}/b.json",
-        f"--plot={tmp_path}/b.png",
-        env=environment,
-    )
-    assert bench.returncode == 0, bench.stderr
-    plain, chain, *poisson = read_results(tmp_path / "b.json")
-    assert (plain.tokens, plain.accepted_length, plain.step_ms["draft"]) == (20, 1, 0)
-    assert poisson[0].rate == 4
-    assert chain.accepted_length > 1 and chain.acceptance_by_position[0] > 0 and chain.step_ms["wire"] > 0
-    assert "chain:2" in bench.stdout and (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_schemathesis_finds_no_server_error(server, tmp_path):
-    hooks = tmp_path / "hooks.py"  # an unbounded answer would only take long
-    hooks.write_text(
-        "import schemathesis\n@schemathesis.hook\ndef before_call(context, case, kwargs):\n"
-        "    if isinstance(case.body, dict) and case.path.endswith(('completions', 'messages')):\n"
-        "        case.body.update(max_tokens=2, max_completion_tokens=None)\n"
-        "    if isinstance(case.body, dict) and case.path.endswith('responses'):\n"
-        "        case.body.update(max_output_tokens=2)\n"
-    )
-    command = [
-        ERNE.removesuffix("erne") + "schemathesis",
-        "run",
-        f"{server.url}/openapi.json",
-        "-H",
-        f"Authorization: Bearer {ADMIN_KEY}",  # which reaches every route
-    ]
-    flags = (
-        "--checks=not_a_server_error",
-        "--phases=fuzzing",
-        "--max-examples=40",
-        "--seed=1",
-        "--suppress-health-check=all",
-        "--request-timeout=120",
-    )
-    result = subprocess.run(
-        [*command, *flags],
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-        env=os.environ | {"SCHEMATHESIS_HOOKS": str(hooks)},
-    )
-    assert result.returncode == 0 and "Tested: 19" in result.stdout, result.stdout[-5000:]
-
-
-def test_the_client_imports_neither_torch_nor_ray():
-    code = "import sys, erne_proto; assert not {'torch', 'ray', 'numpy'} & sys.modules.keys()"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_ctrl_c_leaves_no_process_and_the_log_no_secret(server):
-    """The last test: it ends the server."""
-    processes = server.stop(signal.SIGINT)
-    assert server.process.wait(60) == 0 and len(processes) > 8 and survivors(processes) == []
-    log = server.log.read_text()
-    assert not [secret for secret in (KEY, ADMIN_KEY, SKY, COUNTING, "Traceback") if secret in log]

@@ -1,7 +1,9 @@
 """Tools to offer a stage, and ways to read what it makes of a completion."""
 
+import json
 from typing import NamedTuple
 
+import numpy as np
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
@@ -79,6 +81,24 @@ def allows(stage, said, **fields):
     response = stage.says(said).chat(**fields)
     assert response.status_code == 200 or "is forbidden" in response.text, response.text
     return response.status_code == 200
+
+
+def random_arguments(stage, schema, count):
+    """The arguments of so many calls of a strict tool, each token drawn from all that its grammar allows."""
+    body = {"tools": offer({"name": "f", "parameters": schema, "strict": True})}
+    body["tool_choice"] = {"type": "function", "function": {"name": "f"}}
+    stage.says("").chat(**body)
+    (request,) = stage.router.requests
+    random = np.random.default_rng(0)
+    for _ in range(count):
+        grammar = stage.router.constraint_factory.start(request)
+        tokens = []
+        while tokens[-1:] != [stage.tokenizer.eos_token_id]:
+            tokens.append(int(random.choice(np.flatnonzero(~grammar.forbidden()))))
+            grammar.advance(tokens[-1])
+            assert grammar.error is None
+        ((_, arguments),) = read(stage.says(tokens[:-1]), **body).calls
+        yield json.loads(arguments)
 
 
 def past_call(call_id, name, arguments):

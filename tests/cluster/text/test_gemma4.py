@@ -3,7 +3,6 @@
 import json
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,6 +20,7 @@ from tests.support.tool_calls import (
     allows,
     offer,
     past_call,
+    random_arguments,
     read,
     read_every_way,
     streamed,
@@ -137,22 +137,10 @@ def test_a_required_call_follows_its_schema(model):
     ],
 )
 def test_whatever_the_grammar_allows_satisfies_the_schema(model, schema):
-    body = {"tools": offer({"name": "f", "parameters": schema, "strict": True})}
-    body["tool_choice"] = {"type": "function", "function": {"name": "f"}}
-    model.says("").chat(**body)
-    (request,) = model.router.requests
-    random = np.random.default_rng(0)
     key_sets = set()
-    for _ in range(12):
-        grammar = model.router.constraint_factory.start(request)
-        tokens = []
-        while tokens[-1:] != [model.tokenizer.eos_token_id]:
-            tokens.append(int(random.choice(np.flatnonzero(~grammar.forbidden()))))
-            grammar.advance(tokens[-1])
-            assert grammar.error is None
-        ((_, arguments),) = read(model.says(tokens[:-1]), **body).calls
-        jsonschema.validate(json.loads(arguments), schema)
-        key_sets.add(frozenset(json.loads(arguments)))
+    for arguments in random_arguments(model, schema, count=12):
+        jsonschema.validate(arguments, schema)
+        key_sets.add(frozenset(arguments))
     assert len(key_sets) > 1
 
 

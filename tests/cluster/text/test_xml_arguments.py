@@ -5,7 +5,6 @@ from datetime import date
 from typing import Literal
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
 from llguidance.hf import from_tokenizer
@@ -19,7 +18,7 @@ from erne_cluster.text.xml_grammar import STRING_FORMATS
 from erne_workers.sampling.constraints import compile_grammar, matcher_error
 from tests.support.oracle import tokenizer
 from tests.support.stage import written_calls
-from tests.support.tool_calls import ASKED, OSLO, TOOLS, allows, offer, read, read_every_way
+from tests.support.tool_calls import ASKED, OSLO, TOOLS, allows, offer, random_arguments, read, read_every_way
 
 FAMILY = "qwen3-coder"
 
@@ -161,23 +160,10 @@ class Plan(pydantic.BaseModel):
 
 def test_whatever_the_grammar_allows_satisfies_the_schema(stage):
     schema = Plan.model_json_schema()
-    body = {"tools": offer({"name": "f", "parameters": schema, "strict": True})}
-    body["tool_choice"] = {"type": "function", "function": {"name": "f"}}
-    model = stage(FAMILY)
-    model.says("").chat(**body)
-    (request,) = model.router.requests
-    random = np.random.default_rng(0)
     kinds_of_first = set()
-    for _ in range(12):
-        grammar = model.router.constraint_factory.start(request)
-        tokens = []
-        while tokens[-1:] != [model.tokenizer.eos_token_id]:
-            tokens.append(int(random.choice(np.flatnonzero(~grammar.forbidden()))))
-            grammar.advance(tokens[-1])
-            assert grammar.error is None
-        ((_, arguments),) = read(model.says(tokens[:-1]), **body).calls
-        jsonschema.validate(json.loads(arguments), schema)
-        kinds_of_first.add(type(json.loads(arguments)["first"]))
+    for arguments in random_arguments(stage(FAMILY), schema, count=12):
+        jsonschema.validate(arguments, schema)
+        kinds_of_first.add(type(arguments["first"]))
     assert kinds_of_first == {dict, type(None)}
 
 
