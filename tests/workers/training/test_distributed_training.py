@@ -9,6 +9,7 @@ import sys
 from erne_workers.request import Request
 from tests.support.checkpoints import tiny_with_tokenizer
 from tests.support.engines import accepted_length, tiny_engine
+from tests.support.waiting import until
 
 QUESTIONS = random.Random(0).sample([f"What is {n} and {n * n}?" for n in range(1000)], 360)
 SEEN = QUESTIONS[:320]
@@ -30,15 +31,29 @@ def accepted_with(model, head):
     return accepted_length(tiny_engine(head, model=model).generate(requests))
 
 
-def test_two_processes_train_a_head_that_drafts_for_prompts_it_never_saw(tmp_path):
-    model = tiny_with_tokenizer(tmp_path / "model", template=None)
-    prompts = tmp_path / "prompts.jsonl"
-    prompts.write_text("".join(json.dumps({"turns": [text]}) + "\n" for text in SEEN))
+def in_two_processes(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    train = "erne_cluster", "train", model, f"--out={tmp_path / 'head'}", f"--prompts={prompts}", *FLAGS
-    subprocess.run([sys.executable, "-m", *launch, "-m", *train], check=True)
-    assert json.loads((tmp_path / "head/work/fit/recipe.json").read_text())["processes"] == 2
-    assert len(list((tmp_path / "head/work/corpus").glob("shard-*"))) == 5
-    assert accepted_with(model, tmp_path / "head") > accepted_with(model, "eagle3") + 0.3
+    return [sys.executable, "-m", *launch, "-m", *arguments]
+
+
+def test_two_processes_resume_and_train_a_head_that_drafts_for_prompts_it_never_saw(tmp_path):
+    model = tiny_with_tokenizer(tmp_path / "model", template=None)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"turns": [text]}) + "\n" for text in SEEN))
+    head = tmp_path / "head"
+    train = "erne_cluster", "train", model, f"--out={head}", f"--prompts={prompts}", *FLAGS
+
+    with subprocess.Popen(in_two_processes(*train)) as launcher:
+        try:
+            until((head / "work/fit/state.pt").exists, 300)
+        finally:
+            launcher.terminate()
+    assert not (head / "model.safetensors").exists()
+
+    output = subprocess.check_output(in_two_processes(*train), text=True)
+    assert "Resuming at step" in output
+    assert json.loads((head / "work/fit/recipe.json").read_text())["processes"] == 2
+    assert len(list((head / "work/corpus").glob("shard-*"))) == 5
+    assert accepted_with(model, head) > accepted_with(model, "eagle3") + 0.3

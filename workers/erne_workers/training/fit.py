@@ -188,7 +188,7 @@ class Trainer:
     def restore(self, path: Path) -> None:
         """Goes on from a saved state."""
         try:
-            state = torch.load(path, self._accelerator.device, weights_only=True)
+            state = torch.load(path, map_location="cpu", weights_only=True)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
             raise ConfigError(f"{path} is damaged; delete it to fit afresh: {first_line(error)}") from None
         require_known_format(state.get(FORMAT_KEY, 1), path)  # format 1 has no such key
