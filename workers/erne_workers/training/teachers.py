@@ -117,7 +117,8 @@ class TargetTeacher:
         return at_positions(self._sampled_probabilities, positions - self._answer_starts)
 
     def losses(self, logits: Tensor, positions: Tensor) -> Tensor:
-        losses: Tensor = _CrossEntropy.apply(self._weighted(logits), self._wanted(positions))
+        wanted = self._wanted(positions)
+        losses: Tensor = _CrossEntropy.apply(self._weighted(logits), wanted)  # type: ignore[no-untyped-call]
         return losses
 
     def acceptance(self, logits: Tensor, positions: Tensor) -> Tensor:
