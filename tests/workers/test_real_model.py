@@ -38,7 +38,7 @@ def check(events, requests, expected):
 
 def test_float32_equals_transformers_alone_and_mixed(requests, expected):
     engine = engine_for(dtype="float32")
-    for speculation, least in (("off", 1), ("chain:3", 1.4), ("tree:16", 1.7)):
+    for speculation, least in (("off", 1), ("chain:3", 1.4), ("tree:16", 2.0)):
         events = engine.generate(with_speculation(requests[:1], speculation))
         check(events, requests[:1], expected)
         assert accepted_length(events) >= least
@@ -51,7 +51,7 @@ def test_float32_equals_transformers_across_chunks_and_preemption(requests, expe
     engine = engine_for(dtype="float32", kv_tokens=96, prefill_chunk=13)
     events = engine.generate(with_speculation(requests, "tree:8"))
     check(events, requests, expected)
-    assert engine.stats.preemptions > 0 and accepted_length(events) > 1.6
+    assert engine.stats.preemptions > 0 and accepted_length(events) > 2.5
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
@@ -80,4 +80,4 @@ def test_bfloat16_is_the_same_to_the_bit_at_every_setting(requests):
 
 def test_the_bundled_head_passes_its_trial():
     first, second, third = try_head(EngineConfig(device="cpu"))
-    assert first > 0.4 and first > second > third > 0.05
+    assert first > 0.58 and first > second > third > 0.05
