@@ -77,8 +77,12 @@ def test_unrolled_logits_equal_the_drafters_at_every_level(tmp_path, window):
         torch.testing.assert_close(step.logits[0, 0], expected, atol=1e-4, rtol=1e-4)
 
 
+def as_flags(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if name != "overrides"]
+
+
 def command(model, out, *flags):
-    small = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items() if name != "overrides"]
+    small = as_flags(SMALL)
     return ["-m", "erne_cluster", "train", str(model), "--out", str(out), *small, "--set=threads=1", *flags]
 
 
@@ -101,8 +105,9 @@ def learnt_by_heart(model, out, temperatures=(0.0,), **settings):
 def test_a_killed_run_resumes_to_the_same_head(tmp_path, talking_model):
     whole = tmp_path / "whole"
     killed = tmp_path / "killed"
-    train(str(talking_model), whole, epochs=12, **SMALL)
-    run = [sys.executable, *command(talking_model, killed, "--epochs=12")]
+    longer = {"tokens": 16000, "epochs": 5, "learning_rate": 0.01}
+    train(str(talking_model), whole, **SMALL | longer)
+    run = [sys.executable, *command(talking_model, killed, *as_flags(longer))]
     process = subprocess.Popen(run, stdout=subprocess.DEVNULL)
     until((killed / "work/fit/state.pt").exists, 180)
     process.send_signal(signal.SIGKILL)
