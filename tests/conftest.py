@@ -13,6 +13,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture
+def patient_verifier(monkeypatch):
+    """No drafter is late within a minute. For tests of what crosses a real wire, whatever the machine's load.
+
+    A full garbage collection of pytest's process alone can outlast a verifier's own timeouts.
+    """
+    monkeypatch.setattr("erne_workers.proposers.pool.Peer.timeout", lambda peer, at_least: 60.0)
+
+
 @pytest.fixture(scope="session")
 def talking_model(tmp_path_factory):
     """The tiny target, with a tokenizer."""

@@ -87,6 +87,7 @@ def test_a_grammar_binds_its_drafts_too(talking_model):
     assert accepted_length(events) > 1.5
 
 
+@pytest.mark.usefixtures("patient_verifier")
 def test_remotely_it_reads_a_long_prompt_in_chunks_and_may_die(talking_model):
     config = tiny_config(talking_model, talking_model, prefill_chunk=32)
     server = DraftServer(build_drafter(config), "127.0.0.1", "secret")

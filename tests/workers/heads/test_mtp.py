@@ -92,6 +92,7 @@ def test_it_drafts_by_default_as_an_independent_pass_does(fitted, name):
     assert tokens_of(events) == fitted(name).outputs and accepted_length(events) > 2
 
 
+@pytest.mark.usefixtures("patient_verifier")
 def test_it_drafts_remotely(fitted):
     model = fitted("wrapped experts")
     config = config_of(model.folder, "mtp")

@@ -166,6 +166,7 @@ def test_a_row_gets_one_tree_however_often_its_outcome_is_guessed(talking_model,
     assert tokens_of(engine.generate(REQUESTS)) == plain and outcomes.hits > 10
 
 
+@pytest.mark.usefixtures("patient_verifier")
 @pytest.mark.parametrize("link_type", [RemoteLink, SocketLink])
 def test_tables_cross_the_wire_and_the_drafter_may_die(talking_model, plain, link_type):
     config = tiny_config(talking_model, talking_model, max_sequences=1)

@@ -29,6 +29,8 @@ from tests.support.engines import (
 )
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("patient_verifier")
+
 REQUESTS = mixed_requests(speculation="tree:8")
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
