@@ -191,6 +191,15 @@ def test_it_works_inside_a_running_event_loop(llm):
     assert tokens(asyncio.run(as_in_a_notebook())) == tokens(llm.generate("Hi", GREEDY))
 
 
+@pytest.fixture
+def terminal():
+    """Ctrl-C raises KeyboardInterrupt, even where pytest is a background job, which ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("terminal")
 def test_ctrl_c_cancels_a_call_and_leaves_the_model_usable(llm):
     expected = tokens(llm.generate("Hi", GREEDY))
     router = llm._background.service.router
