@@ -5,9 +5,7 @@ Ray may be imported only inside `local_ray`, which sets its environment.
 
 import contextlib
 import logging
-import os
 import signal
-import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,27 +14,17 @@ import torch
 
 from erne_cluster.deployments.entry_points import ADD_SERVICES
 from erne_cluster.deployments.local_ray import local_ray
+from erne_cluster.deployments.ports import reserve_port
 from erne_cluster.service.models import ServedModels
 from erne_cluster.settings.placement import place_on_gpus
 from erne_cluster.settings.preflight import download
 from erne_cluster.settings.server import Settings
-from erne_workers.errors import ConfigError, ErneError
+from erne_workers.errors import ErneError
 
 APPLICATION_NAME = "erne"
+_EVERY_INTERFACE = "0.0.0.0"  # where Serve's gRPC proxy listens, whatever the host
 _POLL = 0.25  # seconds
 _PROXY_FLUSH = 0.5  # seconds for the last chunks to pass through the proxy
-
-
-def check_port(host: str, port: int, flag: str) -> None:
-    """Raise, naming the flag to change, unless this process can listen on the port."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        reason = error.strerror
-        if error.errno and error.errno > 0:  # the others come from name resolution
-            reason = os.strerror(error.errno)
-        raise ConfigError(f"cannot listen on {host}:{port} ({reason}): choose another {flag}") from None
 
 
 class _StopSignals:
@@ -113,8 +101,14 @@ def _drain(routers: Any, signals: _StopSignals) -> None:
 def serve_locally(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
     """Serve until SIGINT, SIGTERM or SIGHUP, and then drain. A second signal cuts the drain short."""
     _ = settings.admin_secret  # reading it checks every key
-    check_port(settings.host, settings.port, "--port")
-    check_port("0.0.0.0", settings.grpc_port, "--grpc-port")  # Serve's gRPC proxy binds every interface
+    with (
+        reserve_port(settings.host, settings.port, "--port"),
+        reserve_port(_EVERY_INTERFACE, settings.grpc_port, "--grpc-port"),
+    ):
+        _serve(settings, on_ready)
+
+
+def _serve(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
     settings = place_on_gpus(settings, torch.cuda.device_count())
     download(settings)
     ServedModels(settings)  # so that a bad template or tool format fails now, and not in a replica

@@ -27,6 +27,7 @@ _STAY_LOCAL = {
     "RAY_USAGE_STATS_REPORT_URL": "off",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means: use 127.0.0.1
 }
+_SHARE_PORTS = {"SERVE_SOCKET_REUSE_PORT_ENABLED": "1"}  # the proxy binds beside `reserve_port`'s sockets
 # The user's environment overrides these.
 RAY_TUNING = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",  # halves the cost of a streamed message
@@ -78,7 +79,7 @@ def _set_environment() -> None:
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     for name, value in RAY_TUNING.items():
         os.environ.setdefault(name, value)
-    os.environ.update(_STAY_LOCAL)
+    os.environ.update(_STAY_LOCAL | _SHARE_PORTS)
     os.environ.pop("RAY_ADDRESS", None)
 
 
