@@ -75,7 +75,7 @@ def test_drafting_ahead_hits_as_often_as_stated(head, shift, quality):
     right_tokens = TEXT[shift + 2 :]  # by depth
 
     hits = []
-    for _ in range(300):
+    for _ in range(1000):
         tree = drafter.draft([request])[0].forest
         last_accepted = tree.reached(tree.tokens == right_tokens[tree.depths]).nonzero()[0][-1]
         outcome = (last_accepted, right_tokens[tree.depths[last_accepted] + 1])

@@ -33,7 +33,7 @@ class AheadQuality(NamedTuple):
 
 
 # docs/rehearsal.md says where the figures come from.
-EAGLE_AHEAD = AheadQuality(EagleExpander.guesses_per_sequence, hit_rate=0.43, shortening=0.14)
+EAGLE_AHEAD = AheadQuality(EagleExpander.guesses_per_sequence, hit_rate=0.67, shortening=0.15)
 SIBLING_AHEAD = AheadQuality(SiblingExpander.guesses_per_sequence, hit_rate=0.8, shortening=0.0)
 
 
