@@ -49,7 +49,7 @@ def engine_with(links, config=None, costs=FREE_NODES, **options):
 class OpenAccount(TimeAccount):
     """Always in credit, and never in need of a plain step."""
 
-    def allows(self, workload):
+    def has_fresh_baseline(self, workload):
         return True
 
     def _book(self, earned, paid):

@@ -177,7 +177,15 @@ def build_engine(
         bulk_positions = bulk_bytes / max(1, runner.feature_width * backend.dtype.itemsize)
         sibling_chunk = None if runner.feature_width else config.prefill_chunk
         return DrafterProposer(
-            batch, links, window, runner.vocab_size, count_fallback, clock, bulk_positions, sibling_chunk
+            batch,
+            links,
+            window,
+            runner.vocab_size,
+            count_fallback,
+            clock,
+            bulk_positions,
+            sibling_chunk,
+            funding=lambda: controller.account.fullness,
         )
 
     window = config.head_config.window if config.head_config else 0

@@ -85,6 +85,7 @@ class Verifier:
         self.links = list(links)
         self.now = 0.0
         self.fallbacks = []
+        self.funding = 1.0
         self.proposer = DrafterProposer(
             self.batch,
             links=lambda: self.links,
@@ -93,6 +94,7 @@ class Verifier:
             on_fallback=lambda: self.fallbacks.append(1),
             clock=lambda: self.now,
             bulk_positions=bulk,
+            funding=lambda: self.funding,
         )
 
     def step(self, wait=0.1, parts=1):
@@ -133,6 +135,16 @@ def test_the_more_rows_wait_for_a_new_drafter_the_shorter_their_windows(rows, po
     assert max(new.messages) <= 3 * rows + 2 * BULK and not verifier.fallbacks
 
 
+@pytest.mark.parametrize(
+    ("rows", "funding", "positions"), [(1, 0.5, 1024), (1, 0.0, 128), (32, 0.25, 128), (128, -0.5, 16)]
+)
+def test_the_less_credit_the_account_has_the_shorter_the_windows(rows, funding, positions):
+    link = Link()
+    verifier = Verifier(rows, link)
+    verifier.funding = funding
+    assert verifier.steps_until_all_draft() <= 16 and link.primings == [positions] * rows
+
+
 def test_a_row_that_comes_after_the_rush_gets_a_whole_window():
     link = Link()
     verifier = settled(128, link)
@@ -143,6 +155,7 @@ def test_a_row_that_comes_after_the_rush_gets_a_whole_window():
 def test_a_fixed_setting_always_gets_whole_windows():
     link = Link()
     verifier = Verifier(32, link)
+    verifier.funding = 0.0
     assert verifier.step(wait=None) == 32 and link.primings == [WINDOW] * 32
 
 

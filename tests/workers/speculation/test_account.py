@@ -24,11 +24,14 @@ def account():
     return account
 
 
-def run(account, steps, tokens, seconds, plain_seconds=PLAIN_SECONDS):
+def run(account, steps, tokens, seconds, plain_seconds=PLAIN_SECONDS, with_drafter=False):
     """Speculates whenever it may. Returns the tokens a second, and the share of plain steps."""
     total_tokens = total_seconds = plain_steps = 0
+    is_drafting = False
     for _ in range(steps):
-        if account.allows(FOUR_STREAMS):
+        is_spent = account.is_spent(is_drafting)
+        is_drafting = with_drafter and not is_spent
+        if not is_spent and account.has_fresh_baseline(FOUR_STREAMS):
             account.settle_speculative(FOUR_STREAMS, tokens, seconds)
             total_tokens += tokens
             total_seconds += seconds
@@ -47,7 +50,7 @@ def test_a_step_earns_what_its_tokens_take_when_measured_not_as_first_timed(acco
 
 def test_a_prefill_is_earned_once_however_many_drafts_are_accepted(account):
     with_prefill = FOUR_STREAMS._replace(other_tokens=40)
-    assert not account.allows(with_prefill)
+    assert not account.has_fresh_baseline(with_prefill)
     for _ in range(2):
         account.measure_baseline(with_prefill, PLAIN_SECONDS + 0.04)
     assert account.settle_speculative(with_prefill, 12, 0.07) == pytest.approx(
@@ -60,6 +63,16 @@ def test_speculation_that_loses_costs_only_the_allowance(account, seconds):
     run(account, 200, tokens=5, seconds=seconds)  # the opening credit goes
     rate, _ = run(account, 20_000, tokens=5, seconds=seconds)
     assert rate == pytest.approx(4 / PLAIN_SECONDS / ALLOWANCE, rel=0.001)
+
+
+@pytest.mark.parametrize("seconds", [0.017, 0.03, 0.1])
+def test_a_drafter_that_loses_costs_the_allowance_and_at_most_the_last_step_of_each_try(account, seconds):
+    account.credit = 0.0
+    rate, _ = run(account, 20_000, tokens=5, seconds=seconds, with_drafter=True)
+    loss = 4 / PLAIN_SECONDS / rate - 1
+    loss_of_a_step = seconds - 5 / 4 * PLAIN_SECONDS
+    most_forgiven = loss_of_a_step / account.max_debt  # of what a try pays
+    assert 0.019 < loss < 0.021 * (1 + most_forgiven)
 
 
 def test_old_gains_hide_no_new_loss(account):
@@ -99,19 +112,19 @@ def test_a_priming_waits_for_credit_but_never_for_more_than_there_can_be(account
 
 def test_a_priming_may_run_into_debt_and_earn_it_back(account):
     account.credit = 0.01
-    account.settle_speculative(FOUR_STREAMS, 4, 0.06, primed=True)
-    assert account.credit < 0 and not account.is_spent
+    for tokens, seconds in (4, 0.06), (16, 0.02), (4, 0.02):  # it primes, gains, and has a bad draft
+        account.settle_speculative(FOUR_STREAMS, tokens, seconds)
+        assert account.is_spent(is_drafting=False) and not account.is_spent(is_drafting=True)
     account.settle_speculative(FOUR_STREAMS, 16, 0.02)
-    assert account.credit < 0 and not account.is_spent
-    account.settle_speculative(FOUR_STREAMS, 4, 0.02)
-    assert account.is_spent
+    assert account.credit > 0
 
 
 def test_primings_that_never_repay_stop_at_the_cap_on_debt(account):
     account.credit = 0.01
-    account.settle_speculative(FOUR_STREAMS, 4, 1.0, primed=True)
+    account.settle_speculative(FOUR_STREAMS, 4, 1.0)
+    assert account.is_spent(is_drafting=True)
     account.settle_plain(0.01, overhead_seconds=0)
-    assert account.is_spent
+    assert account.is_spent(is_drafting=False)
 
 
 def test_one_long_pause_is_paid_off_in_seconds(account):

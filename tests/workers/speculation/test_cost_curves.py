@@ -5,7 +5,7 @@ This is a simulation: the real engine runs on the rehearsal's device, and only t
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -71,7 +71,16 @@ class Machine(Roofline):
 
 
 class Simulation:
-    def __init__(self, monkeypatch, curve, noise=0.0, accuracy=0.55, copies=False, **machine):
+    def __init__(
+        self,
+        monkeypatch,
+        curve,
+        noise=0.0,
+        accuracy=0.55,
+        copies=False,
+        head=SMALL_HEAD,
+        **machine,
+    ):
         self.time, self.tokens = Time(), 0
         for module in (device, drafter, engine, measure, step):
             monkeypatch.setattr(module, "time", self.time)
@@ -79,12 +88,12 @@ class Simulation:
         monkeypatch.setattr(device, "_TREES", 1024)
         monkeypatch.setattr(Graphs, "pads", False)
         monkeypatch.setattr(Graphs, "token_counts", ())
-        clock = device.Clock(Machine(SMALL, SMALL_HEAD, 1, curve, noise, random.Random(0), **machine))
+        clock = device.Clock(Machine(SMALL, head, 1, curve, noise, random.Random(0), **machine))
         self.delays = clock.roofline.delays
         backend = device.PacedBackend(torch.device("cpu"), torch.float32, clock)
         own = drafter.Drafter(device.PacedExpander(backend, 48, accuracy, []), 512)
         own.measure_costs()
-        config = EngineConfig(max_sequences=48, copy_drafts=copies).with_sizes(SMALL, SMALL_HEAD)
+        config = EngineConfig(max_sequences=48, copy_drafts=copies).with_sizes(SMALL, head)
         runner, self.link = (
             device.PacedRunner(backend, RankGroup(), 2000, 48, 512, 2000),
             drafter.LocalLink(own),
@@ -98,13 +107,17 @@ class Simulation:
     def count(self, events):
         self.tokens += sum(len(event.tokens) for event in events)
 
-    def rate(self, speculation, streams, steps):
+    def rate(self, speculation, streams, steps, prompt_length=2):
         for name in list(self.engine.sequences):
             self.engine.cancel(name)
+        return self.go_on(speculation, streams, steps, prompt_length)
+
+    def go_on(self, speculation, streams, steps, prompt_length):
+        prompt = device.TEXT[:prompt_length].tolist()
         began, self.tokens, self.delays[:] = self.time.now, 0, []
         for _ in range(steps):
             for name in {*map(str, range(streams))} - self.engine.sequences.keys():
-                self.engine.add(Request(name, device.TEXT[:2].tolist(), 500, speculation=speculation))
+                self.engine.add(Request(name, prompt, 500, speculation=speculation))
             self.engine.step()
         return self.tokens / (self.time.now - began - sum(self.delays))
 
@@ -226,3 +239,25 @@ def test_a_plan_that_keeps_losing_is_dropped_and_later_tried_again(monkeypatch):
     simulation.link.submit = submit
     simulation.rate("auto", 4, 1500)
     assert simulation.rate("auto", 4, 200) > 1.5 * plain
+
+
+@pytest.mark.parametrize("opening_credit", [0.25, 0.02])
+def test_drafting_starts_where_whole_windows_cost_more_than_the_account_can_hold(monkeypatch, opening_credit):
+    """Sending features takes the host's time, which the drafter's own costs leave out."""
+    simulation = Simulation(monkeypatch, CURVES["flat"], head=replace(SMALL_HEAD, window=512))
+    plain = simulation.rate("off", 32, 100, prompt_length=320)
+    submit = simulation.link.submit
+    controller = simulation.engine.controller
+
+    def submit_slowly(request):
+        primed_positions = request.counts[request.primes > 0].sum()
+        simulation.time.sleep(5e-5 * primed_positions)  # 0.5 s for all the prompts
+        return submit(request)
+
+    simulation.link.submit = submit_slowly
+    controller.ceiling = 0
+    simulation.rate("auto", 32, 20, prompt_length=320)
+    controller.ceiling = controller.limits.max_depth
+    controller.account.credit = opening_credit
+    simulation.go_on("auto", 32, 20, prompt_length=320)
+    assert simulation.go_on("auto", 32, 30, prompt_length=320) > 1.3 * plain

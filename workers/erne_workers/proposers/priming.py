@@ -3,8 +3,13 @@
 Priming competes with drafting for the wire and for the drafter. So under `auto` it is rationed: a step sends
 only so many positions, a large priming goes on in the background, and when many rows wait, each gets a
 shorter window. A row decodes plainly until its turn has come. A fixed setting waits for everything.
+
+The windows also shrink with the time account's credit. Whole ones for a large batch can cost more than the
+account ever holds, and then every try would be given up half done. A few positions give most of the gain.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +24,7 @@ from erne_workers.speculation.shape import TreeShape
 STEP_POSITIONS = 4096  # about so many are sent in a step, or are on their way in the background
 QUEUED_POSITIONS = 16384  # the rows that wait to be primed share so many
 SHORTEST_WINDOW = 256  # but each gets at least so many. A short window grows with its sequence
+LEAST_FUNDING = 1 / 16  # of that, with no credit in the time account
 BACKGROUND_TIMEOUT = 5.0  # seconds
 
 
@@ -35,6 +41,7 @@ class Primer:
 
     bulk_positions: a priming of so many or more takes the link's bulk channel.
     prefill_chunk: for a sibling, which needs every token. It reads about so many in a step.
+    funding: gives the time account's credit, as a share of its cap.
     """
 
     def __init__(
@@ -44,12 +51,14 @@ class Primer:
         dispatcher: Dispatcher,
         bulk_positions: float,
         prefill_chunk: int | None,
+        funding: Callable[[], float],
     ) -> None:
         self._pool = pool
         self._placement = placement
         self._dispatcher = dispatcher
         self._bulk_positions = bulk_positions
         self._prefill_chunk = prefill_chunk
+        self._funding = funding
         # A row with no more unsent positions than one step can add is up to date.
         self._ordinary_positions = min(MAX_NODES, placement.window, prefill_chunk or placement.window)
 
@@ -119,7 +128,9 @@ class Primer:
         """The most positions that a priming may have while these rows wait for theirs."""
         if self._prefill_chunk:  # a sibling has no use for a part of a sequence
             return self._placement.window
-        return max(SHORTEST_WINDOW, QUEUED_POSITIONS // max(1, int(waiting.sum())))
+        share = max(SHORTEST_WINDOW, QUEUED_POSITIONS // max(1, int(waiting.sum())))
+        fully_funded = min(share, self._placement.window)
+        return math.ceil(fully_funded * max(LEAST_FUNDING, self._funding()))
 
     def _share_out_windows(self, rows: Ints, unsent: Ints, rationed: bool) -> None:
         """Limit the primings of the rows that wait. A limit stays as the queue drains, to bound the sum."""

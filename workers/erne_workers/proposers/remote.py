@@ -34,6 +34,7 @@ class DrafterProposer:
     on_fallback: called whenever it backs off from a drafter.
     bulk_positions: a priming of so many or more takes a link's bulk channel.
     prefill_chunk: for siblings, which read tokens and no features. They read about so many in a step.
+    funding: gives the time account's credit, as a share of its cap. Rationed primings shrink with it.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class DrafterProposer:
         clock: Callable[[], float],
         bulk_positions: float = math.inf,
         prefill_chunk: int | None = None,
+        funding: Callable[[], float] = lambda: 1.0,
     ) -> None:
         self._links = links
         self._clock = clock
@@ -54,7 +56,9 @@ class DrafterProposer:
         self._dispatcher = Dispatcher(
             batch, self._pool, self._placement, vocab_size, max_positions=prefill_chunk or window, clock=clock
         )
-        self._primer = Primer(self._pool, self._placement, self._dispatcher, bulk_positions, prefill_chunk)
+        self._primer = Primer(
+            self._pool, self._placement, self._dispatcher, bulk_positions, prefill_chunk, funding
+        )
         self._tables = AheadTables(batch, self._pool, self._placement, self._dispatcher)
 
     def refresh(self) -> bool:

@@ -23,10 +23,7 @@ def settle(step: Step, seconds: float, speculator: Speculator) -> None:
 
     tokens = len(drafts.rows) + step.auto_drafts_accepted
     only_probed = bool(drafts.probes) and not drafts.proposals
-    controller = speculator.controller
-    waits_for_priming = not drafts.proposals or any(proposal.contended for proposal in drafts.proposals)
-    primed = controller.current_plan.shape is not None and waits_for_priming
-    controller.settle(drafts.workload, tokens, seconds, only_probed=only_probed, primed=primed)
+    speculator.controller.settle(drafts.workload, tokens, seconds, only_probed=only_probed)
 
 
 def count(step: Step, stats: Stats) -> None:

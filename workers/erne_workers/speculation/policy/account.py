@@ -86,25 +86,28 @@ class TimeAccount:
         # Debt is capped too: the allowance would take minutes to pay off one pause of the whole process.
         self.max_debt = self.max_credit / 2
         self.credit = self.max_credit
-        self._may_overdraw = False
 
     @property
     def is_well_ahead(self) -> bool:
         return self.credit >= self.max_credit / 2
 
     @property
-    def is_spent(self) -> bool:
+    def fullness(self) -> float:
+        """The credit as a share of its cap. It is negative in debt."""
+        return self.credit / self.max_credit
+
+    def is_spent(self, is_drafting: bool) -> bool:
         """Whether speculation must stop.
 
-        A priming is paid for first and repays afterwards, and stopping in between would waste it. So debt is
-        allowed, up to its cap, for as long as each step either primes or gains.
+        A priming is paid for first and repays afterwards, and stopping in between would waste it. So a
+        drafter that is at work may run into debt, up to its cap. All else needs credit.
         """
-        return self.credit <= (-self.max_debt if self._may_overdraw else 0)
+        return self.credit <= (-self.max_debt if is_drafting else 0)
 
-    def allows(self, workload: Workload) -> bool:
-        """Whether the next step may speculate: the account is not spent, and its baseline is fresh."""
+    def has_fresh_baseline(self, workload: Workload) -> bool:
+        """If not, the next step must be plain, to measure it."""
         baseline = self._baselines[workload.bucket]
-        if self.is_spent or not baseline.is_confirmed:
+        if not baseline.is_confirmed:
             return False
         interval = REFRESH_WHILE_AHEAD if self.is_well_ahead else REFRESH_WHILE_CLOSE
         return baseline.age < interval - 1
@@ -122,9 +125,7 @@ class TimeAccount:
         """Book a step that drafted nothing. It is its own baseline, less such work as looking for copies."""
         self._book(earned=seconds - overhead_seconds, paid=seconds)
 
-    def settle_speculative(
-        self, workload: Workload, tokens: int, seconds: float, primed: bool = False
-    ) -> float:
+    def settle_speculative(self, workload: Workload, tokens: int, seconds: float) -> float:
         """Book a step that speculated, and generated so many tokens. Returns the time that it gained."""
         baseline = self._baselines[workload.bucket]
         if not baseline.is_confirmed:
@@ -136,13 +137,7 @@ class TimeAccount:
         off_seconds = decoding * tokens / workload.streams
         if workload.other_tokens:
             off_seconds += self._plain_step(*workload) - decoding
-        gain = self._book(earned=baseline.factor * off_seconds, paid=seconds)
-        self._may_overdraw = (primed or gain > 0) and self.credit > -self.max_debt
-        return gain
-
-    def end_overdraft(self) -> None:
-        """Drafting has stopped, so it needs credit to start again."""
-        self._may_overdraw = False
+        return self._book(earned=baseline.factor * off_seconds, paid=seconds)
 
     def _book(self, earned: float, paid: float) -> float:
         credit = self.credit + ALLOWANCE * earned - paid

@@ -97,14 +97,14 @@ class SpeculationController:
 
     def may_speculate(self, workload: Workload) -> bool:
         """Whether this step's `auto` rows may draft at all, from any source."""
-        if not self.max_depth or self.account.is_spent:
+        is_drafting = self.current_plan.shape is not None
+        if not self.max_depth or self.account.is_spent(is_drafting):
             self.stop_drafting()
             return False
-        return self.account.allows(workload)
+        return self.account.has_fresh_baseline(workload)
 
     def stop_drafting(self) -> None:
         self.current_plan = NO_DRAFTS
-        self.account.end_overdraft()
 
     def note_idle(self) -> None:
         """The batch has drained, so the next requests begin a new burst."""
@@ -139,11 +139,9 @@ class SpeculationController:
         is_allowed = self.limits.draft_ahead and self.costs.drafter_has_own_device
         return is_allowed and plan.shape is not None and not plan.overlap
 
-    def settle(
-        self, workload: Workload, tokens: int, seconds: float, *, only_probed: bool, primed: bool
-    ) -> None:
+    def settle(self, workload: Workload, tokens: int, seconds: float, *, only_probed: bool) -> None:
         """Book a step that speculated, and generated so many tokens."""
-        gain = self.account.settle_speculative(workload, tokens, seconds, primed)
+        gain = self.account.settle_speculative(workload, tokens, seconds)
         if only_probed:
             # A probe can cost more than the cost model foretold.
             pause = min(-gain / PROBE_SHARE, MAX_PROBE_PAUSE)
