@@ -1,8 +1,9 @@
 """Whether to speculate: an account of the time that `auto` has gained or lost against `off`.
 
 Every step earns the time that its tokens would have taken under `off`, plus a small allowance, and pays its
-whole wall time. In credit, `auto` speculates. In debt, it runs just what `off` runs, and the allowance then
-pays for the next try. So `auto` loses little more than the allowance, whatever the cost model believes.
+whole wall time. In credit, `auto` speculates. Once the account is spent, it runs just what `off` runs, and
+the allowance then pays for the next try. So `auto` loses little more than the allowance, whatever the cost
+model believes.
 """
 
 from collections import defaultdict
