@@ -47,7 +47,8 @@ class DrafterProposer:
         clock: Callable[[], float],
         bulk_positions: float = math.inf,
         prefill_chunk: int | None = None,
-        funding: Callable[[], float] = lambda: 1.0,
+        *,
+        funding: Callable[[], float],
     ) -> None:
         self._links = links
         self._clock = clock
